@@ -1,0 +1,3 @@
+from raytune_vlm.cli import main
+
+main()

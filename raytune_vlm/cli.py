@@ -1,0 +1,93 @@
+"""The command line: one function per verb."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import raytune_vlm as api
+from raytune_vlm.errors import RunError, UserError
+
+app = typer.Typer(
+    help="Fine-tune vision-language and chat models with Ray, DeepSpeed and LoRA.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+Recipe = Annotated[str, typer.Argument(help="A recipe's YAML file.")]
+Run = Annotated[str, typer.Argument(help="A finished run's folder; or a recipe, for the untuned model.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to change, such as train.lr=1e-4.")]
+Split = Annotated[str, typer.Option(help="train, validation or test.")]
+
+
+def _exit_unless_finished(result: dict) -> None:
+    raise typer.Exit(0 if result["status"] == "finished" else 1)
+
+
+@app.command()
+def demo(
+    overrides: Overrides = None,
+    output: Annotated[str, typer.Option(help="Folder for the data, the recipe and the run.")] = "runs/demo",
+) -> None:
+    """Draw some screenshots, fine-tune SmolVLM to read them, and show before and after."""
+    _exit_unless_finished(api.demo(output, overrides or ()))
+
+
+@app.command()
+def check(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Check a recipe and its data without loading weights."""
+    api.check(recipe, overrides or ())
+
+
+@app.command()
+def prepare(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Build the shards and image features only."""
+    api.prepare(recipe, overrides or ())
+
+
+@app.command()
+def train(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Prepare what is missing, train and evaluate. Run again, it resumes."""
+    _exit_unless_finished(api.train(recipe, overrides or ()))
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    split: Split = "validation",
+    output: Annotated[str | None, typer.Option(help="Also write the predictions to this JSONL file.")] = None,
+) -> None:
+    """Score a run's weights on a split."""
+    api.evaluate(run, overrides or (), split=split, output=output)
+
+
+@app.command()
+def predict(
+    run: Run,
+    overrides: Overrides = None,
+    prompt: Annotated[str | None, typer.Option(help="Answer this one prompt instead of a split.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="An image for the prompt; may be repeated.")] = None,
+    split: Annotated[str | None, typer.Option(help="Default: test if the recipe has it, else validation.")] = None,
+    output: Annotated[str | None, typer.Option(help="A JSONL file to write. Default: standard output.")] = None,
+) -> None:
+    """Predict for a split, which needs no answers, or for one prompt."""
+    api.predict(run, overrides or (), prompt=prompt, images=image or (), split=split, output=output, echo=True)
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(help="A finished run's folder.")],
+    out: Annotated[str, typer.Argument(help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the base model.")] = False,
+) -> None:
+    """Write a folder that plain transformers and PEFT load, and check its logits."""
+    api.export(run, out, merge=merge)
+
+
+def main() -> None:
+    try:
+        app()
+    except (UserError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,1 @@
+"""Source files, shards, the plan and packing. Nothing here imports torch."""

@@ -1,0 +1,50 @@
+"""Holds out a share of the training samples, never parting those that are linked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from raytune_vlm.data.shards import SampleSet, Shard, read_rows
+from raytune_vlm.errors import UserError
+
+
+def hold_out(sets: Sequence[SampleSet], share: float, seed: int) -> tuple[list[SampleSet], list[SampleSet]]:
+    """The training and validation side of each set. An image used by several sets is on one side in all."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    shards = [shard for one in sets for shard in one.shards]
+    firsts, others = [], []  # every link of every row, paired with that row's first
+    starts = []
+    for shard in shards:
+        column = read_rows(shard.uri, ["links"])[0].combine_chunks()
+        offsets, links = column.offsets.to_numpy(), column.values.to_numpy()
+        starts.append(links[offsets[:-1]])
+        firsts.append(np.repeat(starts[-1], np.diff(offsets)))
+        others.append(links)
+    known = np.unique(np.concatenate(others))
+    edges = tuple(np.searchsorted(known, np.concatenate(ends)) for ends in (firsts, others))
+    count, component = connected_components(coo_array((np.ones(len(edges[0]), bool), edges), (len(known),) * 2))
+    if count < 2:
+        raise UserError("data.validation_share: all records share an image or a prompt, so none can be held out")
+    held = np.random.default_rng(seed).permutation(count) < min(max(round(share * count), 1), count - 1)
+    masks = {s.uri: held[component[np.searchsorted(known, start)]] for s, start in zip(shards, starts, strict=True)}
+
+    def side(one: SampleSet, wanted: bool) -> SampleSet:
+        kept = [(shard, masks[shard.uri] == wanted) for shard in one.shards]
+        return SampleSet(tuple(_subset(shard, mask) for shard, mask in kept if mask.any()))
+
+    return [side(one, False) for one in sets], [side(one, True) for one in sets]
+
+
+def _subset(shard: Shard, mask: np.ndarray) -> Shard:
+    sizes = read_rows(shard.uri, ["size"])[0].to_numpy()[mask]
+    return replace(
+        shard,
+        keep=np.packbits(mask).tobytes(),
+        count=len(sizes),
+        tokens=int(sizes.sum()),
+        shortest=int(sizes.min()),
+        longest=int(sizes.max()),
+    )

@@ -1,0 +1,1 @@
+"""The verbs. Only this package imports Ray."""

@@ -1,0 +1,135 @@
+"""The verbs `evaluate` and `predict`."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.data.plan import Plan
+from raytune_vlm.errors import UserError
+from raytune_vlm.jobs.prepare import SPLITS, Preparation
+from raytune_vlm.jobs.runtime import Runtime
+from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
+from raytune_vlm.reporting.terminal import quiet
+from raytune_vlm.settings import suggest
+from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.journal import finite
+
+
+def trained_recipe(run: str | os.PathLike[str]) -> tuple[Recipe, str]:
+    """A finished run's recipe, changed to start from its weights; and the folder they are in."""
+    folder = RunFolder(absolute(run))
+    if not folder.record():
+        raise UserError(f"{run} is not a run's folder")
+    if (result := folder.result() or {}).get("status") != "finished":
+        raise UserError(f"{run} has not finished; run its command again to resume it")
+    tree = load_recipe(folder.path("best.yaml" if "trials" in result else "recipe.yaml")).to_dict()
+    if result["weights"] == "adapter" and (earlier := tree["model"]["init_from"]):
+        if storage.exists(storage.join(earlier, "model")):  # the adapter belongs on that run's whole model
+            tree["model"]["name"] = storage.join(earlier, "model")
+    tree["model"]["init_from"] = folder.uri
+    return load_recipe(tree), folder.path(result["weights"])
+
+
+def _recipe_of(run: RecipeLike, overrides: Iterable[str]) -> Recipe:
+    is_run = isinstance(run, str | os.PathLike) and storage.is_folder(absolute(run))
+    return load_recipe(trained_recipe(run)[0] if is_run else run, overrides)  # type: ignore[arg-type]
+
+
+def score_split(ready: Preparation, split: str, generate: bool) -> Any:
+    """The tally of a split that has been read."""
+    from raytune_vlm.jobs.scoring import score
+    from raytune_vlm.training.evaluation import BATCH_SIZE
+
+    ready.encode({split: [0.0] * len(ready.sets[split])})
+    limit = ready.recipe.eval.max_samples if split == "validation" else None
+    return score(ready, Plan.once(ready.sets[split], BATCH_SIZE, limit), split, generate)
+
+
+def _read_split(ready: Preparation, split: str, labelled: bool) -> None:
+    if split not in SPLITS:
+        raise UserError(f"there is no split '{split}'; {suggest(split, SPLITS)}")
+    ready.require_shared(output=False)
+    ready.read([split], labelled)
+    ready.accept()
+    if not ready.sets[split]:
+        raise UserError(f"the recipe has no {split} data; add data.{split}.0.path=FILE data.{split}.0.format=FORMAT")
+    ready.runtime.require_room()
+
+
+def evaluate(
+    run: RecipeLike, overrides: Iterable[str] = (), split: str = "validation", output: str | None = None
+) -> dict[str, float]:
+    """Score a run's weights, or a recipe's untuned model. `output` is a JSONL file for the predictions."""
+    recipe = _recipe_of(run, overrides)
+    with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
+        ready = Preparation(recipe, runtime, terminal)
+        _read_split(ready, split, labelled=True)
+        tally = score_split(ready, split, recipe.eval.generate or bool(output))
+        metrics = finite(tally.metrics(ready.task))
+        if output:
+            storage.write_lines(absolute(output), tally.in_order())
+        terminal.scores({split: metrics})
+    return metrics
+
+
+def predict(
+    run: RecipeLike,
+    overrides: Iterable[str] = (),
+    prompt: str | None = None,
+    images: Sequence[str | os.PathLike[str]] = (),
+    split: str | None = None,
+    output: str | None = None,
+    echo: bool = False,
+) -> list[dict[str, Any]]:
+    """Predict for a split, which needs no answers, or for one prompt and its images.
+
+    Each result has `id`, `prediction` and `target`. They go to the JSONL file `output`, or with `echo` are printed.
+    """
+    recipe = _recipe_of(run, overrides)
+    if (images and prompt is None) or (split and prompt is not None):
+        raise UserError("give --prompt with any --image, or a --split, but not both")
+    with quiet(to_stderr=True) as (terminal, _), Runtime(recipe.scale) as runtime:
+        if prompt is None:
+            ready = Preparation(recipe, runtime, terminal)
+            split = split or ("test" if recipe.data.test else "validation")
+            _read_split(ready, split, labelled=False)
+            predictions = score_split(ready, split, generate=True).in_order()
+        else:
+            predictions = _answer(recipe, runtime, terminal, prompt, [absolute(image) for image in images])
+        if output:
+            storage.write_lines(absolute(output), predictions)
+            terminal.say(f"{len(predictions)} prediction(s) are in {output}")
+    for one in predictions if echo and not output else ():
+        print(json.dumps(one, ensure_ascii=False) if prompt is None else one["prediction"], file=sys.stdout)
+    return predictions
+
+
+def _answer(recipe: Recipe, runtime: Runtime, sink: Any, prompt: str, images: list[str]) -> list[dict[str, Any]]:
+    """One prompt is answered in this process: starting Ray would take longer than the answer."""
+    import torch
+
+    from raytune_vlm.tasks.steps import StepMaker
+    from raytune_vlm.training.evaluation import Scorer
+
+    if (question := recipe.make_task().question(prompt, images)) is None:
+        raise UserError(f"the task '{recipe.task}' takes no prompts; predict for a split instead")
+    with tempfile.TemporaryDirectory() as folder:
+        storage.write_json(f"{folder}/prompt.json", question[0])
+        trained = recipe.data.train[0].model_dump(include={"system"}) if recipe.data.train else {}
+        source = {"path": f"{folder}/prompt.json", "format": question[1], **trained}
+        if remote := next((image for image in images if not storage.is_local(image)), None):
+            source["images"] = storage.parent(remote)
+        tree = recipe.to_dict()
+        tree["data"] |= {"test": [source], "cache": folder}
+        ready = Preparation(load_recipe(tree), runtime, sink, use_ray=False)
+        ready.read(["test"], labelled=False)
+        if ready.rejects:
+            raise UserError(f"the prompt cannot be used: {ready.rejects[0]['reason']}")
+        layout = ready.layout()
+        device = torch.device("cuda" if layout.device == "gpu" and torch.cuda.is_available() else "cpu")
+        scorer = Scorer(ready.task, device, layout.precision, True, recipe.eval.max_new_tokens)
+        return scorer(StepMaker(ready.task, Plan.once(ready.sets["test"], 1), 0, 1, 1, training=False)(1)).in_order()

@@ -1,0 +1,33 @@
+"""The actor between a run's driver and its workers. It imports nothing heavy, so it starts at once."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._events: list[dict[str, Any]] = []
+        self._has_outcome = False
+        self._arrived, self._stopped = asyncio.Event(), asyncio.Event()
+
+    async def put(self, event: dict[str, Any]) -> None:
+        self._events.append(event)
+        self._has_outcome |= event["kind"] == "outcome"
+        self._arrived.set()
+
+    async def take(self, seconds: float) -> list[dict[str, Any]]:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._arrived.wait(), seconds)
+        self._arrived.clear()
+        events, self._events = self._events, []
+        return events
+
+    async def has_outcome(self) -> bool:
+        return self._has_outcome
+
+    async def stop(self) -> None:
+        self._stopped.set()
+
+    async def until_stopped(self) -> None:
+        await self._stopped.wait()

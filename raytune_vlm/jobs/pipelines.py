@@ -1,0 +1,181 @@
+"""The Ray Data pipelines: sources to shards, images to features, and the plan to steps."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from safetensors.numpy import load, save
+
+from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.shards import Shard, ShardImages
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.jobs.runtime import Runtime, cores, data_context
+from raytune_vlm.models.settings import Precision
+from raytune_vlm.tasks.protocol import Placement, Step, Task
+from raytune_vlm.tasks.reading import Reading
+from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.training.journal import Sink
+
+READ_AHEAD = 16  # steps in one dataset; a worker holds at most two
+_IMAGES_A_TASK = 32
+_makers: dict[str, StepMaker] = {}
+
+
+def numbered(numbers: Sequence[int], blocks: int | None = None) -> Any:
+    data_context()
+    return ray.data.from_items([{"number": n} for n in numbers], override_num_blocks=blocks or len(numbers))
+
+
+def rows_of(dataset: Any) -> Iterator[dict[str, Any]]:
+    """A dataset's rows as they come, with our own errors unwrapped from Ray's."""
+    try:
+        for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from batch.to_pylist()
+    except Exception as error:
+        raise explained(error) or error from None
+
+
+def explained(error: BaseException | None) -> Exception | None:
+    while error is not None:
+        if type(error) in (UserError, RunError):
+            return error  # type: ignore[return-value]
+        if type(error) is OSError:
+            return RunError(f"storage failed: {error}")
+        error = getattr(error, "cause", None) or error.__cause__
+    return None
+
+
+def build_shards(runtime: Runtime, readings: Sequence[Reading], sink: Sink) -> None:
+    runtime.start()
+    size = -(-len(readings) // 256)
+    parts = [ray.put(readings[at : at + size]) for at in range(0, len(readings), size)]
+
+    def build(row: dict[str, int]) -> dict[str, int]:
+        for reading in (part := ray.get(parts[row["number"]])):
+            reading.run()
+        return {"count": len(part)}
+
+    pool = ray.data.TaskPoolStrategy(cores() if runtime.local else None)
+    dataset = numbered(range(len(parts))).map(build, compute=pool)
+    _follow(dataset, "Reading data", len(readings), sink)
+
+
+def _follow(dataset: Any, name: str, total: int, sink: Sink) -> dict[str, Any]:
+    """Run a dataset whose rows say how much they did, and return its first row."""
+    first, done = None, 0
+    sink({"kind": "progress", "name": name, "done": 0, "total": total})
+    for row in rows_of(dataset):
+        first, done = first or row, done + row["count"]
+        sink({"kind": "progress", "name": name, "done": done, "total": total})
+    return first or {}
+
+
+class OnDevice:
+    """The base of a pool's actor. Its model is built on first use, since Ray Data retries a failed constructor."""
+
+    def __init__(self, task: Task, precision: Precision, threads: int) -> None:
+        import torch
+
+        torch.set_num_threads(threads)
+        self.task = task
+        self.placement = Placement(torch.device("cuda" if ray.get_gpu_ids() else "cpu"), precision)
+
+
+def on_pool(runtime: Runtime, size: int, task: Task, precision: Precision, *more: Any) -> dict[str, Any]:
+    """Options for a pool of as many actors as training has workers. It ends with its dataset and frees the GPUs."""
+    wanted = runtime.worker_resources()
+    return {
+        "compute": ray.data.ActorPoolStrategy(
+            size=max(min(runtime.scale.most * runtime.runs, runtime.room(), size), 1)
+        ),
+        "fn_constructor_args": (task, precision, wanted["CPU"], *more),
+        "num_cpus": wanted["CPU"],
+        "num_gpus": wanted.get("GPU", 0),
+    }
+
+
+class _Encoder(OnDevice):
+    def __init__(self, task: Task, precision: Precision, threads: int, store: FeatureStore) -> None:
+        super().__init__(task, precision, threads)
+        self.store = store
+
+    @functools.cached_property
+    def encode(self) -> Callable[..., Any]:
+        return self.task.build_encoder(self.placement)
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
+        encode, began = self.encode, time.time()
+        todo = {
+            key: pixels for key, pixels in zip(batch["key"], batch["pixels"], strict=True) if not self.store.has(key)
+        }
+        if todo:
+            for key, features in zip(todo, encode([load(pixels) for pixels in todo.values()]), strict=True):
+                self.store.put(key, features)
+        return {"count": [len(batch["key"])], "began": [began]}
+
+
+def build_features(
+    runtime: Runtime, task: Task, precision: Precision, store: FeatureStore, shards: Sequence[Shard], sink: Sink
+) -> float:
+    """Returns the seconds from the first image's encoding to the last, which leaves out starting the actors."""
+    runtime.start()
+    parts = [(shard.uri, start) for shard in shards for start in range(0, shard.images, _IMAGES_A_TASK)]
+
+    def preprocess(batch: Any) -> Iterator[dict[str, list[Any]]]:
+        for uri, start in (parts[number] for number in batch["number"]):
+            images = ShardImages(uri)
+            for key in images.keys[start : start + _IMAGES_A_TASK]:
+                yield {"key": [key], "pixels": [b"" if store.has(key) else save(task.pixels(images.read(key)))]}
+
+    gpu, total = runtime.device() == "gpu", sum(shard.images for shard in shards)
+    dataset = numbered(range(len(parts)), min(len(parts), 4096))
+    dataset.context.target_max_block_size = 1 << 25 if gpu else 1 << 23  # small blocks start the encoder early
+    loaders = ray.data.TaskPoolStrategy(4 * runtime.scale.most if gpu else runtime.scale.most)
+    dataset = dataset.map_batches(preprocess, batch_size=None, compute=loaders, num_cpus=0)
+    dataset = dataset.map_batches(
+        _Encoder, batch_size=4 if gpu else 1, **on_pool(runtime, total, task, precision, store)
+    )
+    began = _follow(dataset, "Encoding images", total, sink)["began"]
+    for shard in shards:
+        store.mark_covered(shard)
+    return time.time() - began
+
+
+def _kept(key: str, shared: Any) -> StepMaker:
+    """A loader process keeps its last few makers, and with them the windows that their plans have shuffled."""
+    if key not in _makers:
+        for old in list(_makers)[:-3]:
+            del _makers[old]
+        _makers[key] = ray.get(shared)
+    return _makers[key]
+
+
+def make_steps(maker: StepMaker, numbers: Sequence[int], loaders: int, blocks: int, **options: Any) -> Any:
+    """A dataset of encoded steps. Its tasks reserve no CPU, so workers that fill a node cannot starve them."""
+    shared, key = ray.put(maker), maker.key
+
+    def make(row: dict[str, int]) -> dict[str, bytes]:
+        return {"step": _kept(key, shared)(int(row["number"])).to_bytes()}
+
+    return numbered(numbers, blocks).map(make, compute=ray.data.TaskPoolStrategy(loaders), num_cpus=0, **options)
+
+
+def stream_steps(maker: StepMaker, numbers: range, loaders: int) -> Iterator[Step]:
+    """A worker's steps, in order, made on its own node. Short datasets bound the read-ahead, and make seeking free."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+    def fetch(some: range) -> list[dict[str, bytes]]:
+        return list(rows_of(make_steps(maker, some, loaders, min(loaders, len(some)), label_selector=here)))
+
+    cuts = [0, *range(min(READ_AHEAD // 4, len(numbers)), len(numbers), READ_AHEAD), len(numbers)]
+    with ThreadPoolExecutor(1) as thread:
+        made: list[dict[str, bytes]] = []
+        for low, high in itertools.pairwise(cuts if numbers else ()):
+            coming = thread.submit(fetch, numbers[low:high])
+            yield from (Step.from_bytes(row["step"]) for row in made)
+            made = coming.result()
+        yield from (Step.from_bytes(row["step"]) for row in made)

@@ -1,0 +1,214 @@
+"""Joins the Ray cluster that a job was submitted to, or starts a private instance on this machine."""
+
+import glob
+import os
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from raytune_vlm import storage
+from raytune_vlm.errors import UserError
+from raytune_vlm.models.settings import Device
+from raytune_vlm.training.settings import ScaleSettings
+
+_WITHOUT_BF16 = ("K80", "P4", "P100", "V100", "T4")
+_LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+OFFLINE_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+_WORKER_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # glibc otherwise hands each large tensor back to the kernel, and every step pays to fault it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+}
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def private_home(folder: str) -> str:
+    """Without this file in its home, Ray's head asks the cloud metadata addresses where it is running."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return folder
+
+
+class Runtime:
+    """Ray starts when it is first needed, and stops on leaving the `with` block if it was started here."""
+
+    def __init__(self, scale: ScaleSettings, runs: int = 1, dashboard: bool = False) -> None:
+        self.scale, self.runs, self._dashboard = scale, runs, dashboard
+        self._stack = ExitStack()
+        self.started = False
+        self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
+
+    def __enter__(self) -> Self:
+        self._stack.enter_context(environment({"HF_HUB_DISABLE_TELEMETRY": "1", **(OFFLINE_RAY if self.local else {})}))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._stack.close()
+
+    def start(self) -> None:
+        if self.started:
+            return
+        import ray
+
+        variables = {name: os.environ.get(name, value) for name, value in _WORKER_DEFAULTS.items()}
+        if self.local:
+            self._start_here(variables)
+        elif not ray.is_initialized():
+            ray.init(runtime_env={"env_vars": variables})
+            self._stack.callback(ray.shutdown)
+        self.started = True
+
+    def _start_here(self, variables: dict[str, str]) -> None:
+        import ray
+        from ray._private import ray_constants
+
+        # Ray reads its variable for this once, and the caller may have imported it already.
+        self._stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rv-", ignore_cleanup_errors=True))
+        variables["HOME"] = os.path.expanduser("~")
+        # Ray's sockets live in its folder, and a socket's path is limited to about 100 characters.
+        logs = {"_temp_dir": scratch} if len(scratch) < 36 and "RAY_TMPDIR" not in os.environ else {}
+        self._stack.callback(ray.shutdown)
+        with environment({"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase()}):
+            ray.init(
+                address="local",
+                num_cpus=max(cores(), self.runs * self.scale.most * self.cpus_per_worker()),
+                object_store_memory=min(psutil.virtual_memory().total // 10, 4 << 30),
+                include_dashboard=self._dashboard,
+                dashboard_host="127.0.0.1",
+                runtime_env={"env_vars": variables},
+                **logs,
+            )
+
+    def resources(self) -> dict[str, float]:
+        import ray
+
+        self.start()
+        return ray.cluster_resources()
+
+    def device(self) -> Device:
+        if self.scale.device != "auto":
+            return self.scale.device
+        if self.local and (not glob.glob("/dev/nvidia[0-9]*") + glob.glob("/dev/kfd") + glob.glob("/dev/dxg")):
+            return "cpu"  # known without starting Ray
+        return "gpu" if self.resources().get("GPU") else "cpu"
+
+    def has_bf16(self) -> bool:
+        kinds = self.resources() if self.started else {}
+        return not any(f"accelerator_type:{kind}" in kinds for kind in _WITHOUT_BF16)
+
+    def cpus_per_worker(self) -> int:
+        return self.scale.cpus_per_worker or (max(cores() // (self.scale.most * self.runs), 1) if self.local else 1)
+
+    def worker_resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus_per_worker(), **({"GPU": 1} if self.device() == "gpu" else {})}
+
+    def room(self) -> int:
+        """How many workers fit on the nodes that are there now."""
+        import ray
+
+        self.start()
+        needed = self.worker_resources()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return int(sum(min(node.get(name, 0) // amount for name, amount in needed.items()) for node in nodes))
+
+    def require_room(self) -> None:
+        if (room := self.room()) < self.scale.fewest and (self.local or not _autoscales()):
+            each = " and ".join(f"{amount} {name}" for name, amount in self.worker_resources().items())
+            raise UserError(
+                f"scale.workers: {self.scale.fewest} worker(s) of {each} do not fit; there is room for {room}"
+            )
+
+    def require_shared(self, paths: Mapping[str, str], outlive: str | None = None) -> None:
+        """Refuse paths that other nodes cannot see, and an output that would vanish with the job."""
+        if self.local:
+            return
+        import ray
+
+        self.start()
+        if outlive and "/runtime_resources/working_dir_files/" in outlive:
+            raise UserError(
+                "output: it is inside the job's working directory, which Ray deletes when the job ends; "
+                "give an absolute path on shared storage, or a URI such as s3://bucket/runs/name"
+            )
+        local = {key: storage.locate(path)[1] for key, path in paths.items() if storage.is_local(path)}
+        here = ray.get_runtime_context().get_node_id()
+        others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+        for key, path in local.items() if others or _autoscales() else ():
+            if not _seen_by(path, others):
+                raise UserError(
+                    f"{key}: {path} is on this node only, and the cluster has others; "
+                    "give a URI such as s3://bucket/folder, or a folder that every node mounts"
+                )
+
+
+def _seen_by(path: str, nodes: list[str]) -> bool:
+    import ray
+
+    if not nodes:  # they are yet to be scaled up, so only a mounted volume can be shared
+        return any(os.path.ismount(folder) for folder in [Path(path), *Path(path).parents][:-1])
+    look = ray.remote(num_cpus=0)(os.path.exists).options
+
+    def everywhere(probe: str) -> bool:
+        return all(ray.get([look(label_selector={"ray.io/node-id": node}).remote(probe) for node in nodes]))
+
+    folder = next(folder for folder in [Path(path), *Path(path).parents] if folder.is_dir())
+    if not os.access(folder, os.W_OK):
+        return everywhere(str(folder))
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
+        return everywhere(probe.name)
+
+
+def _autoscales() -> bool:
+    """Our KubeRay manifests set the variable; Ray's own cluster launcher leaves the file."""
+    config = Path("~/ray_bootstrap_config.yaml").expanduser()
+    return "RAYTUNE_VLM_AUTOSCALING" in os.environ or (config.exists() and "max_workers" in config.read_text())
+
+
+def _already_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def data_context() -> None:
+    """Ray Data keeps its order and draws no bars of its own."""
+    from ray.data import DataContext
+
+    context = DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False

@@ -1,0 +1,154 @@
+"""Runs the loop on a TorchTrainer's workers, and carries events and the request to stop between them and us."""
+
+import functools
+import os
+import sys
+import tempfile
+import threading
+import uuid
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+
+from raytune_vlm import storage
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.jobs.mailbox import Mailbox
+from raytune_vlm.jobs.pipelines import stream_steps
+from raytune_vlm.jobs.work import Work
+from raytune_vlm.training.journal import Sink
+
+
+def _join_through_file(file: str, backend: str) -> None:
+    import torch.distributed
+
+    context = ray.train.get_context()
+    rank, world = context.get_world_rank(), context.get_world_size()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
+    torch.distributed.init_process_group(backend, f"file://{file}", rank=rank, world_size=world)
+
+
+class _FileBackend(TorchConfig().backend_cls):  # type: ignore[misc]
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        file = os.path.join(backend_config.folder, uuid.uuid4().hex)
+        worker_group.execute(_join_through_file, file, backend_config.backend)
+
+
+@dataclass
+class _OneMachine(TorchConfig):
+    """Ranks meet through a file, because torch's TCP store listens on every interface."""
+
+    folder: str = ""
+
+    @property
+    def backend_cls(self) -> type:
+        return _FileBackend
+
+
+def _worker(config: dict[str, Any]) -> None:
+    import torch
+
+    work, mailbox, gpu = config["work"], config["mailbox"], config["work"].layout.device == "gpu"
+    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
+    torch.set_num_threads(config["threads"])
+    rank, world = ray.train.get_context().get_world_rank(), ray.train.get_context().get_world_size()
+    if ray.get(mailbox.has_outcome.remote()):  # restarted only so that every rank would end
+        return
+    if rank == 0:
+        mailbox.put.remote({"kind": "started", "workers": world})
+    from raytune_vlm.training.loop import Signal
+
+    stopping, handled = mailbox.until_stopped.remote(), [None]
+
+    def signal() -> Signal:
+        notice = ray.train.get_preemption_info()
+        is_new, handled[0] = notice is not None and notice != handled[0], notice
+        return Signal.STOP if ray.wait([stopping], timeout=0)[0] else Signal.SAVE if is_new else Signal.NONE
+
+    stream = functools.partial(stream_steps, loaders=work.scale.loaders or (2 if gpu else 1))
+    try:
+        outcome = work.loop(get_device(), mailbox.put.remote, stream=stream, signal=signal).fit()
+    except torch.OutOfMemoryError:
+        outcome = RunError("the GPU ran out of memory; lower scale.micro_batch_tokens or set gradient_checkpointing")
+    except (UserError, RunError) as error:  # trying again would only repeat these
+        outcome = error
+    if rank == 0 or isinstance(outcome, Exception):
+        ray.get(mailbox.put.remote({"kind": "outcome", "outcome": outcome}))
+    if isinstance(outcome, Exception) and world > 1:
+        raise outcome  # other ranks may be waiting for this one; Ray Train ends them
+
+
+def fit(
+    work: Work, resources: dict[str, float], one_machine: bool, sink: Sink, stop: threading.Event
+) -> dict[str, Any]:
+    """Train until the loop returns, restarting workers that die. Setting `stop` checkpoints and ends it early."""
+    mailbox = ray.remote(num_cpus=0, label_selector=_here())(Mailbox).remote()
+    with tempfile.TemporaryDirectory() as scratch:
+        # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
+        filesystem, path = storage.locate(scratch if one_machine else storage.join(work.output, "ray"))
+        trainer = TorchTrainer(
+            _worker,
+            train_loop_config={"work": work, "mailbox": mailbox, "threads": int(resources["CPU"])},
+            torch_config=_OneMachine(folder=scratch) if one_machine else None,
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=work.scale.workers, use_gpu="GPU" in resources, resources_per_worker=resources
+            ),
+            run_config=ray.train.RunConfig(
+                name=uuid.uuid4().hex[:12],
+                storage_path=path,
+                storage_filesystem=filesystem,
+                failure_config=ray.train.FailureConfig(max_failures=work.scale.max_restarts),
+            ),
+        )
+        try:
+            return _watch(_in_thread(trainer.fit), mailbox, sink, stop)
+        finally:
+            ray.kill(mailbox)
+            storage.delete(storage.join(work.output, "ray"))
+
+
+def _here() -> dict[str, str]:
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def _in_thread(function: Any) -> Future[Any]:
+    """On the main thread, `fit` would take over Ctrl-C and abort without a checkpoint."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _watch(fitting: Future[Any], mailbox: Any, sink: Sink, stop: threading.Event) -> dict[str, Any]:
+    attempts = 0
+    outcome: Any = None
+    while True:
+        ended = fitting.done()
+        if stop.is_set():
+            if not attempts:  # no worker has begun, so there is nothing to save
+                return {"status": "interrupted"}
+            mailbox.stop.remote()
+        for event in ray.get(mailbox.take.remote(0.3)):
+            if event["kind"] == "outcome":
+                outcome = outcome or event["outcome"]
+            elif event["kind"] != "started":
+                sink(event)
+            elif (attempts := attempts + 1) > 1:
+                sink({"kind": "warning", "text": f"Restarting with {event['workers']} worker(s)."})
+        if ended and outcome is None:
+            reason = str(fitting.exception()).strip().splitlines()[-1]
+            raise RunError(f"the workers failed {max(attempts, 1)} time(s), last with: {reason}")
+        if ended and isinstance(outcome, Exception):
+            raise outcome
+        if ended:
+            return outcome

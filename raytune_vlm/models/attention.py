@@ -1,0 +1,113 @@
+"""Attention over a pack, in which each token sees only its own path. No mask spans the whole pack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import AttentionInterface
+
+NAME = "raytune_vlm_paths"
+_MERGE_BELOW, _CUT_AT = 160, 512  # queries in a block: short chains share one, long ones are cut
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """To the device without making the host wait."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _attend(q: Any, k: Any, v: Any, mask: Any, scale: float, dropout: float, eager: bool) -> torch.Tensor:
+    """[1, heads, tokens, dim] in and out; `mask` is added to the scores."""
+    if not eager and q.device.type == "cpu":
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if not eager:  # CUDA's masked kernels do not take grouped heads
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+    scores = torch.softmax(q @ k.mT * scale + mask, -1, dtype=torch.float32).to(q.dtype)
+    return F.dropout(scores, dropout) @ v
+
+
+def additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
+
+
+@dataclass
+class Masked:
+    """All queries against all keys. Used in generation, where there is one query a sample."""
+
+    mask: torch.Tensor
+    eager: bool
+
+    def __call__(self, q: Any, k: Any, v: Any, scale: float, dropout: float) -> torch.Tensor:
+        return _attend(q, k, v, self.mask, scale, dropout, self.eager).transpose(1, 2)
+
+
+class Blocks:
+    """A few hundred queries at a time, against only the keys on their paths."""
+
+    def __init__(
+        self, paths: Sequence[np.ndarray], reused: Sequence[int], device: torch.device, dtype: torch.dtype, eager: bool
+    ) -> None:
+        size = max(int(path[-1]) for path in paths) + 1
+        reach = np.zeros(size, np.int64)  # the last token that sees each token: subtrees are consecutive
+        blocks: list[list[np.ndarray]] = []
+        self.queries: list[int] = []
+        for path, start in zip(paths, reused, strict=True):
+            reach[path] = np.maximum(reach[path], path[-1])
+            for low in range(start, len(path), _CUT_AT):
+                high = min(low + _CUT_AT, len(path))
+                if not blocks or self.queries[-1] + high - low > _MERGE_BELOW:
+                    blocks.append([])
+                    self.queries.append(0)
+                blocks[-1].append(path[:high])
+                self.queries[-1] += high - low
+        keys = [np.unique(np.concatenate(block)) for block in blocks]
+        self.masks = []
+        for seen, count in zip(keys, self.queries, strict=True):
+            asking = seen[-count:, None]
+            self.masks.append(additive(upload((seen <= asking) & (asking <= reach[seen]), device), dtype))
+        self.keys, self.lengths, self.eager = upload(np.concatenate(keys), device), [len(k) for k in keys], eager
+
+    def __call__(self, q: Any, k: Any, v: Any, scale: float, dropout: float) -> torch.Tensor:
+        keys, values = (x.transpose(1, 2).index_select(1, self.keys).split(self.lengths, 1) for x in (k, v))
+        blocks = zip(q.transpose(1, 2).split(self.queries, 1), keys, values, strict=True)
+        outputs = [
+            _attend(*(x.transpose(1, 2) for x in block), mask, scale, dropout, self.eager).transpose(1, 2)
+            for block, mask in zip(blocks, self.masks, strict=True)
+        ]
+        return torch.cat(outputs, 1)
+
+
+class Flash:
+    """One variable-length FlashAttention call: each chain is a sequence of queries, and its path the keys.
+
+    The kernel aligns a causal mask with the last key, which is exactly how a chain ends its path.
+    """
+
+    def __init__(self, paths: Sequence[np.ndarray], reused: Sequence[int], device: torch.device) -> None:
+        chains = [(path, len(path) - start) for path, start in zip(paths, reused, strict=True) if len(path) > start]
+        lengths = [count for _, count in chains], [len(path) for path, _ in chains]
+        self.bounds = [upload(np.cumsum([0, *counts], dtype=np.int32), device) for counts in lengths]
+        self.longest = [max(counts) for counts in lengths]
+        self.keys = upload(np.concatenate([path for path, _ in chains]), device)
+
+    def __call__(self, q: Any, k: Any, v: Any, scale: float, dropout: float) -> torch.Tensor:
+        k, v = (x[0].transpose(0, 1).index_select(0, self.keys) for x in (k, v))
+        output = torch.ops.aten._flash_attention_forward(
+            q[0].transpose(0, 1), k, v, *self.bounds, *self.longest, dropout, True, False, scale=scale
+        )
+        return output[0][None]
+
+
+def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _forward(module: Any, q: Any, k: Any, v: Any, mask: Any, *, paths: Any, scaling: float, **options: Any) -> Any:
+    return paths(q, k, v, scaling, options.get("dropout", 0.0)), None
+
+
+AttentionInterface.register(NAME, _forward)

@@ -1,0 +1,96 @@
+"""Finds a model's files and fingerprints them, without importing torch or transformers."""
+
+import fnmatch
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.errors import UserError
+from raytune_vlm.models.settings import ModelSettings
+from raytune_vlm.settings import fingerprint
+
+_SMALL = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
+_WEIGHTS = ("*.safetensors",)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model pinned to one version, so that every node loads the same one."""
+
+    name: str
+    commit: str | None  # None for a folder
+    config: dict[str, Any]
+    text_key: str  # changes with the configuration, tokenizer, template and processor
+    weights_key: str
+
+    def folder(self, weights: bool) -> str:
+        """A folder on this node; the files are downloaded if they are not here yet."""
+        patterns = _SMALL + _WEIGHTS if weights else _SMALL
+        if self.commit:
+            return _snapshot(self.name, self.commit, patterns)
+        if storage.is_local(self.name):
+            return storage.locate(self.name)[1]
+        local = os.path.join(storage.user_cache(), "models", fingerprint(self.text_key, self.weights_key))
+        for file in _matching(self.name, patterns):
+            if not storage.exists(storage.join(local, file)):
+                storage.copy(storage.join(self.name, file), storage.join(local, file))
+        return local
+
+
+def _matching(folder: str, patterns: tuple[str, ...]) -> list[str]:
+    return [file for file in storage.listing(folder) if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+
+
+@functools.cache
+def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"])
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"model.name: '{name}' is not a folder, and the hub did not give it: {reason}") from None
+
+
+def digest_files(folder: str, patterns: tuple[str, ...] = _WEIGHTS) -> str:
+    """A hash of the files' content. Weights are large, so a hash is remembered while size and time stay the same."""
+    digests = []
+    for file in _matching(folder, patterns):
+        uri = storage.join(folder, file)
+        if storage.info(uri).size < 1 << 26:
+            digests.append(storage.digest(uri))
+            continue
+        note = storage.join(storage.user_cache(), "digests", fingerprint(uri, storage.stamps([uri])))
+        if not storage.exists(note):
+            storage.write_json(note, storage.digest(uri))
+        digests.append(storage.read_json(note))
+    return fingerprint(digests)
+
+
+def earlier_weights(settings: ModelSettings) -> tuple[str | None, str | None]:
+    """What `init_from` names: an adapter folder, or a whole model's."""
+    if not (run := settings.init_from):
+        return None, None
+    for folder in (storage.join(run, "adapter"), run):
+        if storage.exists(storage.join(folder, "adapter_config.json")):
+            return folder, None
+    if storage.exists(storage.join(run, "model", "config.json")):
+        return None, storage.join(run, "model")
+    raise UserError(f"model.init_from: {run} holds no finished run or adapter")
+
+
+def find_model(settings: ModelSettings) -> ModelFiles:
+    name = earlier_weights(settings)[1] or settings.name
+    on_hub = not name.startswith("/") and "://" not in name
+    folder = _snapshot(name, settings.revision, _SMALL) if on_hub else name
+    config = storage.read_json(storage.join(folder, "config.json"))
+    if config is None:
+        adapter = storage.exists(storage.join(folder, "adapter_config.json"))
+        hint = "; it is an adapter, so name its base model here and it in model.init_from" if adapter else ""
+        raise UserError(f"model.name: {name} has no config.json{hint}")
+    if not on_hub and not _matching(folder, _WEIGHTS):
+        raise UserError(f"model.name: {name} has no .safetensors weights; pickled weights are not loaded")
+    commit = os.path.basename(folder) if on_hub else None
+    return ModelFiles(name, commit, config, digest_files(folder, _SMALL), commit or digest_files(folder))

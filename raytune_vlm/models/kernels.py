@@ -1,0 +1,88 @@
+"""Faster ways to compute the same layers. None of them changes a parameter or its name."""
+
+import functools
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+
+from raytune_vlm.errors import UserError
+
+
+class _LoraProduct(torch.autograd.Function):
+    """x Wᵀ + s (x Aᵀ) Bᵀ with the update accumulated in place, in both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, a: Any, b: Any, scale: float) -> torch.Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        low = rows @ a.T  # [tokens, rank]
+        output = torch.nn.functional.linear(x, weight, bias)
+        output.view(len(rows), len(weight)).addmm_(low, b.T, alpha=scale)
+        ctx.save_for_backward(rows, weight, a, b, low)
+        ctx.scale, ctx.shape = scale, x.shape
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        rows, weight, a, b, low = ctx.saved_tensors
+        grad = grad.reshape(-1, grad.shape[-1])
+        low_grad = (grad @ b).mul_(ctx.scale)
+        x_grad = (grad @ weight).addmm_(low_grad, a).view(ctx.shape) if ctx.needs_input_grad[0] else None
+        return x_grad, None, None, low_grad.T @ rows, (low.T @ grad).mul_(ctx.scale).T.contiguous(), None
+
+
+def _fused_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return _LoraProduct.apply(x, base.weight, base.bias, a, b, layer.scaling["default"])
+
+
+def fuse_lora(model: Any) -> None:
+    """For LoRA without dropout on unquantised linears whose weights are whole, so not under ZeRO-3."""
+    for layer in model.modules():
+        if type(layer) is LoraLinear and type(layer.base_layer) is torch.nn.Linear:
+            layer.forward = functools.partial(_fused_forward, layer)
+
+
+class OnlyAtLabels:
+    """Runs a per-token module at chosen places only. The last MLP's output matters nowhere else."""
+
+    def __init__(self, module: Any) -> None:
+        self.places: torch.Tensor | None = None
+        self._forward = module.forward
+        module.forward = self
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if self.places is None:
+            return self._forward(x)
+        rows = x.flatten(0, 1)
+        output = self._forward(rows.index_select(0, self.places)[None])[0]
+        return torch.zeros_like(rows).index_copy_(0, self.places, output).view_as(x)
+
+
+def use_liger(decoder: Any) -> None:
+    try:
+        from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    except ImportError:
+        raise UserError("fast.liger needs the extra: pip install '.[liger]'") from None
+
+    def norm(module: Any, x: torch.Tensor) -> torch.Tensor:
+        return LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
+
+    def mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
+        return module.down_proj(LigerSiLUMulFunction.apply(module.gate_proj(x), module.up_proj(x)))
+
+    for layer in decoder.layers:
+        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+            module.forward = functools.partial(norm, module)
+        if decoder.config.hidden_act == "silu":
+            layer.mlp.forward = functools.partial(mlp, layer.mlp)
+
+
+def compile_layers(decoder: Any) -> None:
+    """Attention is left out: its layout changes with every pack. The last MLP runs only at labels."""
+    for layer in decoder.layers:
+        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+            module.compile(dynamic=True)
+    for layer in decoder.layers[:-1]:
+        layer.mlp.compile(dynamic=True)

@@ -1,0 +1,70 @@
+"""Loads a transformers model and its processor."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from raytune_vlm.errors import UserError
+from raytune_vlm.models.families import family_of
+from raytune_vlm.models.files import ModelFiles
+from raytune_vlm.models.settings import ModelSettings, Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def load_processor(files: ModelFiles, settings: ModelSettings) -> Any:
+    """The processor of an image-text model, or the tokenizer of a text one."""
+    has_images = bool(family_of(files.config).towers)
+    loader = transformers.AutoProcessor if has_images else transformers.AutoTokenizer
+    try:
+        processor = loader.from_pretrained(
+            files.folder(weights=False), trust_remote_code=settings.trust_remote_code, **settings.processor
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"model: cannot load the processor of {files.name}: {error}") from None
+    if has_images:
+        known = {*type(processor.image_processor).valid_kwargs.__annotations__, *processor.to_dict()}
+        for key in settings.processor.keys() - known:
+            if not hasattr(processor.tokenizer, key):
+                raise UserError(f"model.processor: the processor of {files.name} has no setting '{key}'")
+    return processor
+
+
+def _auto_class(files: ModelFiles) -> Any:
+    has_images = family_of(files.config).towers
+    return transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
+
+
+def load_skeleton(files: ModelFiles, settings: ModelSettings) -> Any:
+    """The model's modules without weights, to check a recipe against."""
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(files.folder(weights=False), **trust)
+        with torch.device("meta"):
+            return _auto_class(files).from_config(config, **trust)
+    except ValueError as error:
+        raise UserError(f"model: cannot build {files.name}: {str(error).splitlines()[0]}") from None
+
+
+def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision, device: torch.device) -> Any:
+    """Quantised weights go straight to `device`. Others stay on the CPU, or are sharded as they load under ZeRO-3."""
+    options: dict[str, Any] = {}
+    if settings.quantization:
+        options["device_map"] = {"": device}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=settings.quantization == "nf4",
+            load_in_8bit=settings.quantization == "int8",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=settings.double_quantization,
+            bnb_4bit_compute_dtype=DTYPES[precision],
+            llm_int8_skip_modules=["lm_head", *family_of(files.config).towers.values()],
+        )
+    return _auto_class(files).from_pretrained(
+        files.folder(weights=True),
+        dtype=DTYPES[precision],
+        attn_implementation={"auto": None, "flash": "sdpa"}.get(settings.attention, settings.attention),
+        use_safetensors=True,
+        trust_remote_code=settings.trust_remote_code,
+        **options,
+    )

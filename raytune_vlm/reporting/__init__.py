@@ -1,0 +1,1 @@
+"""What people see of a run: the terminal, trackers and the report page."""

@@ -1,0 +1,128 @@
+"""Copies run folders into MLflow.
+
+The folder is the truth and MLflow follows it. How far a run was delivered is kept in MLflow itself, so an outage, a
+retry or a resume leaves one run with each metric once.
+"""
+
+import os
+import time
+from importlib import metadata
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.reporting.settings import TrackingSettings
+from raytune_vlm.reporting.terminal import without_secrets
+from raytune_vlm.settings import fingerprint, flatten, parse_yaml
+from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.journal import curves, line_order, read_metrics
+
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "stopped": "KILLED"}
+_ARTIFACTS = ("recipe.yaml", "result.json", "report.html", "predictions.jsonl", "rejects.jsonl", "best.yaml")
+
+
+def code_version() -> str:
+    """The release, and a hash of the source that tells edits apart where there is no git."""
+    root = os.path.dirname(os.path.dirname(__file__))
+    source = [storage.digest(f"{root}/{name}") for name in storage.listing(root, True) if name.endswith(".py")]
+    try:
+        return f"{metadata.version('raytune-vlm')}+{fingerprint(source)[:10]}"
+    except metadata.PackageNotFoundError:  # shipped as a job's working directory
+        return fingerprint(source)[:10]
+
+
+class MlflowSync:
+    name = "MLflow"
+
+    def __init__(self, settings: TrackingSettings, output: str) -> None:
+        self.settings, self.output = settings, output
+        self._home = storage.locate(storage.parent(output))[1] if storage.is_local(output) else storage.user_cache()
+        self._embedded = not os.environ.get("MLFLOW_TRACKING_URI")
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self._home}/mlflow.db"
+        self.run_ids: dict[str, str] = {}
+        self._delivered: dict[str, int] = {}
+        self._client: Any = None
+
+    def _connect(self) -> None:
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the follower retries, without blocking
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        from filelock import FileLock
+        from mlflow import MlflowClient
+
+        os.makedirs(self._home, exist_ok=True)
+        with FileLock(os.path.join(self._home, ".mlflow.lock")):  # two new runs must not both create the tables
+            client = MlflowClient(self.uri, self.uri)
+            found = client.get_experiment_by_name(self.settings.experiment)
+            artifacts = os.path.join(self._home, "mlartifacts") if self._embedded else None
+            self._experiment = (
+                found.experiment_id if found else client.create_experiment(self.settings.experiment, artifacts)
+            )
+        self._client, self._code = client, code_version()
+
+    def _open(self, folder: RunFolder, record: dict[str, Any]) -> str:
+        from mlflow.entities import Param
+
+        client, top = self._client, folder.uri == self.output
+        found = client.search_runs([self._experiment], f"tags.`raytune_vlm.id` = '{record['id']}'")
+        tags = {
+            "raytune_vlm.id": record["id"],
+            "raytune_vlm.folder": folder.uri,
+            "raytune_vlm.data_fingerprint": fingerprint({k: v for k, v in record["inputs"].items() if k != "model"}),
+            "raytune_vlm.code_version": self._code,
+            **({} if top else {"mlflow.parentRunId": self.run_ids[self.output]}),
+        }
+        name = (top and self.settings.name) or storage.name(folder.uri)
+        run = found[0] if found else client.create_run(self._experiment, tags=tags, run_name=name)
+        values = flatten_recipe(folder)
+        params = [Param(key, str(value)[:500]) for key, value in values.items() if key not in run.data.params]
+        for start in range(0, len(params), 100):
+            client.log_batch(run.info.run_id, params=params[start : start + 100])
+        client.update_run(run.info.run_id, "RUNNING")
+        self._delivered[folder.uri] = int(run.data.tags.get("raytune_vlm.delivered", -1))
+        return run.info.run_id
+
+    def sync(self, folder: RunFolder, record: dict[str, Any], result: dict[str, Any] | None) -> None:
+        if self._client is None:
+            self._connect()
+        from mlflow.entities import Metric, RunTag
+
+        if folder.uri not in self.run_ids:
+            self.run_ids[folder.uri] = self._open(folder, record)
+        run_id = self.run_ids[folder.uri]
+        lines = [line for line in read_metrics(folder.uri) if line_order(line) > self._delivered[folder.uri]]
+        for start in range(0, len(lines), 50):
+            some = lines[start : start + 50]
+            metrics = [
+                Metric(name, value, int(line["time"] * 1000), line["step"])
+                for line in some
+                for name, value in curves(line).items()
+            ]
+            self._client.log_batch(run_id, metrics, tags=[RunTag("raytune_vlm.delivered", str(line_order(some[-1])))])
+            self._delivered[folder.uri] = line_order(some[-1])
+        if result:
+            self._close(folder, run_id, result)
+
+    def _close(self, folder: RunFolder, run_id: str, result: dict[str, Any]) -> None:
+        from mlflow.entities import Metric, RunTag
+
+        metrics = [
+            Metric(f"{stage}/{name}", value, int(time.time() * 1000), result.get("steps", 0))
+            for stage in ("before", "after", "test")
+            for name, value in (result.get(stage) or {}).items()
+            if value is not None
+        ]
+        self._client.log_batch(run_id, metrics, tags=[RunTag("raytune_vlm.status", result["status"])])
+        for name in _ARTIFACTS:
+            if storage.exists(folder.path(name)):
+                self._client.log_text(run_id, storage.read(folder.path(name)).decode(), name)
+        if result.get("weights") and folder.uri == self.output:
+            with storage.fetched(folder.path(result["weights"])) as weights:
+                self._client.log_artifacts(run_id, weights, result["weights"])
+        self._client.set_terminated(run_id, _STATUS[result["status"]])
+
+    def where(self) -> dict[str, Any]:
+        return {"uri": without_secrets(self.uri), "run_id": self.run_ids.get(self.output)}
+
+
+def flatten_recipe(folder: RunFolder) -> dict[str, Any]:
+    return dict(flatten(parse_yaml(storage.read(folder.path("recipe.yaml")), "recipe.yaml")))

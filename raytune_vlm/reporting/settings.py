@@ -1,0 +1,12 @@
+"""The `tracking` part of the recipe."""
+
+from raytune_vlm.settings import Settings
+
+
+class TrackingSettings(Settings):
+    mlflow: bool = True
+    """Record in MLflow: the server in MLFLOW_TRACKING_URI, or else `mlflow.db` beside the run's folder."""
+    experiment: str = "raytune_vlm"
+    """MLflow's experiment, and the Weights & Biases project."""
+    name: str | None = None
+    """The run's name. Default: its folder's."""

@@ -1,0 +1,167 @@
+"""The terminal shows our progress and results; whatever libraries print goes to a log file."""
+
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from raytune_vlm import storage
+from raytune_vlm.training.journal import Event
+
+_LINE_SECONDS = 15  # between progress lines where there is no terminal to draw bars on
+
+
+def without_secrets(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", without_secrets(text))
+
+
+def number(value: Any) -> str:
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+class Terminal:
+    """An event sink. Users' text is never read as markup."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.console = Console(file=stream, markup=False, highlight=False, emoji=False)
+        if not self.console.is_terminal:
+            self.console.width = 200
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+        texts = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[detail]}", markup=False)
+        self._bars = Progress(
+            texts[0],
+            *columns,
+            texts[1],
+            console=self.console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._open: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        self._last_line = time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        kind, prefix = event["kind"], event.get("prefix", "")
+        if kind == "note":
+            self.say(prefix + event["text"])
+        elif kind == "warning":
+            self.say(f"Warning: {prefix}{event['text']}", style="yellow")
+        elif kind == "progress":
+            self.progress(prefix + event["name"], event["done"], event["total"])
+        elif kind == "step":
+            self.progress(f"{prefix}Training", event["step"], event["total"], f"loss {number(event['loss'])}")
+        elif kind == "evaluation":
+            scores = ", ".join(f"{name} {number(value)}" for name, value in event["validation"].items())
+            self.say(f"{prefix}Validation at step {event['step']}: {scores}")
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self.console.print(_printable(text), style=style, soft_wrap=True)
+
+    def progress(self, name: str, done: int, total: int, detail: str = "") -> None:
+        with self._lock:
+            first = name not in self._open
+            if first:
+                self._open[name] = self._bars.add_task(name, total=total, completed=done, detail=detail)
+            self._bars.update(self._open[name], completed=done, detail=detail)
+            if self.console.is_terminal:
+                self._bars.start()
+            elif (first and detail) or time.monotonic() - self._last_line > _LINE_SECONDS:
+                left = next(task for task in self._bars.tasks if task.id == self._open[name]).time_remaining
+                rest = "" if left is None else f"{int(left) // 60}:{int(left) % 60:02d} left"
+                self.say(", ".join(filter(None, [f"{name}: {done}/{total}", detail, rest])))
+                self._last_line = time.monotonic()
+            if done >= total:
+                self.end(name)
+
+    def end(self, prefix: str = "") -> None:
+        """Take down the bars whose names begin so."""
+        with self._lock:
+            for name in [name for name in self._open if name.startswith(prefix)]:
+                self._bars.remove_task(self._open.pop(name))
+            if not self._open and self.console.is_terminal:
+                self._bars.stop()
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        table = Table(box=None, pad_edge=False)
+        for at, name in enumerate(header):
+            table.add_column(Text(name), justify="right" if at else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(_printable(number(cell))) for cell in row))
+        self.console.print(table)
+
+    def scores(self, columns: Mapping[str, Mapping[str, Any] | None]) -> None:
+        if shown := {name: metrics for name, metrics in columns.items() if metrics}:
+            names = dict.fromkeys(name for metrics in shown.values() for name in metrics)
+            self.table(["", *shown], [[name, *(metrics.get(name) for metrics in shown.values())] for name in names])
+
+
+class Log:
+    """Starts as a temporary file, because a run folder may not be touched until it is known to be ours."""
+
+    def __init__(self) -> None:
+        handle, self.path = tempfile.mkstemp(prefix="raytune-vlm-", suffix=".log")
+        self._temporary, self._remote = True, ""
+        self._point_at(handle)
+
+    def _point_at(self, handle: int) -> None:
+        for descriptor in (1, 2):
+            os.dup2(handle, descriptor)
+        os.close(handle)
+
+    def move_to(self, uri: str) -> None:
+        """Add to the file at `uri` from now on."""
+        earlier = storage.read(uri) if storage.exists(uri) else b""
+        so_far = earlier + storage.read(self.path)
+        if storage.is_local(uri):
+            os.unlink(self.path)
+            self.path, self._temporary = storage.locate(uri)[1], False
+        else:
+            self._remote = uri
+        storage.write(self.path, so_far)
+        self._point_at(os.open(self.path, os.O_WRONLY | os.O_APPEND))
+
+    def close(self) -> None:
+        with suppress(OSError):  # a full disk must not hide the error that it has already caused
+            text = storage.read(self.path).decode(errors="replace")
+            if (clean := without_secrets(text)) != text or self._remote:
+                storage.write(self._remote or self.path, clean.encode())
+        if self._temporary:
+            os.unlink(self.path)
+
+
+@contextmanager
+def quiet(to_stderr: bool = False) -> Iterator[tuple[Terminal, Log]]:
+    """Send this process's output, and its children's, to a log. Only the terminal writes where it used to go."""
+    ours = sys.stderr if to_stderr else sys.stdout
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(saved[1 + to_stderr], "w", closefd=False) as real:
+        terminal, log = Terminal(real if ours in (sys.__stdout__, sys.__stderr__) else ours), Log()
+        try:
+            with redirect_stdout(sys.__stderr__), redirect_stderr(sys.__stderr__):
+                yield terminal, log
+        finally:
+            terminal.end()
+            log.close()
+            for descriptor, original in saved.items():
+                os.dup2(original, descriptor)
+    for original in saved.values():
+        os.close(original)

@@ -1,0 +1,159 @@
+"""The base type of all settings, and the reading of YAML and dotted overrides into them."""
+
+import difflib
+import hashlib
+import importlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
+
+from raytune_vlm.errors import UserError
+
+
+class Settings(BaseModel):
+    """A part of the recipe. Each field's docstring is its entry in the reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, values: Any) -> Any:
+        if values is None:  # a heading with nothing under it
+            return {}
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
+        return values
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
+
+
+class Typed(str):
+    """Text from the command line: as a path, it starts from the working directory rather than the recipe's."""
+
+
+def resolve_path(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = str(value)
+    if "://" in text:
+        if urlsplit(text).password:
+            raise ValueError("a URI may not hold credentials, since it is saved with the run; use the environment")
+        return text.rstrip("/")
+    base = "" if isinstance(value, Typed) else (info.context or {}).get("base", "")
+    if "://" in base and not text.startswith(("/", "~")):
+        parts = urlsplit(base)
+        return parts._replace(path=os.path.normpath(f"{parts.path}/{text}")).geturl()
+    return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
+
+
+Location = Annotated[str, BeforeValidator(resolve_path)]
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML in which `1e-4` is a number and a repeated key is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return _Loader(text).get_single_data()
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    return Typed(value) if isinstance(value, str) else value
+
+
+def apply_overrides(tree: dict[str, Any], overrides: Iterable[str]) -> None:
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"'{override}' is not an override; write key=value, such as train.lr=1e-4")
+        assign(tree, key, _typed(parse_yaml(text, f"the value of {key}")))
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key. A number indexes a list, and may be one past its end to add an entry."""
+    node: Any = tree
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        slot: Any = part
+        if isinstance(node, list):
+            if not part.isdigit() or int(part) > len(node):
+                raise UserError(f"{key}: '{part}' must be a list position from 0 to {len(node)}")
+            slot = int(part)
+            node.extend([None] * (slot + 1 - len(node)))
+        elif isinstance(node, dict):
+            node.setdefault(slot, None)
+        else:
+            raise UserError(f"{key}: {'.'.join(parts[:depth])} is a single value and has no '{part}'")
+        if depth == len(parts) - 1:
+            node[slot] = value
+        elif node[slot] is None:
+            node[slot] = [] if parts[depth + 1].isdigit() else {}
+        node = node[slot]
+
+
+def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys and their values. Lists of mappings are entered; other lists are values."""
+    if isinstance(tree, list) and any(isinstance(item, Mapping) for item in tree):
+        tree = dict(enumerate(tree))
+    if not isinstance(tree, Mapping):
+        yield prefix, tree
+        return
+    for key, value in tree.items():
+        yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
+
+
+def explain(error: ValidationError) -> UserError:
+    lines = []
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"] if re.fullmatch(r"\w+", str(part))) or "recipe"
+        message = "is required" if problem["type"] == "missing" else problem["msg"].removeprefix("Value error, ")
+        lines.append(f"{key}: {message}")
+    return UserError("\n".join(dict.fromkeys(lines)))
+
+
+def fingerprint(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def plug_in(name: str, built_in: Mapping[str, Any], what: str) -> Any:
+    """The built-in of that name, or the object at the import path `package.module:name`."""
+    target = built_in.get(name, name)
+    if not isinstance(target, str):
+        return target
+    module, colon, attribute = target.partition(":")
+    if not colon:
+        raise UserError(f"unknown {what} '{name}'; {suggest(name, built_in)} (or give package.module:name)")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"cannot import the {what} '{name}': {error}") from None

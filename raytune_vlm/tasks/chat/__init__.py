@@ -1,0 +1,1 @@
+"""Conversations with zero, one or several images."""

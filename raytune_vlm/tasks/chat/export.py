@@ -1,0 +1,71 @@
+"""Writes a trained chat model for use elsewhere, and checks what it wrote."""
+
+import gc
+from typing import TYPE_CHECKING, Any
+
+import PIL.Image
+import torch
+from peft import PeftModel
+
+from raytune_vlm import storage
+from raytune_vlm.errors import RunError
+from raytune_vlm.models.files import find_model
+from raytune_vlm.models.loading import load_model
+from raytune_vlm.tasks.chat.model import ChatModel
+from raytune_vlm.tasks.protocol import Placement
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.chat.task import ChatTask
+
+_TOLERANCE = 1e-3  # of the largest logit
+_CPU = torch.device("cpu")
+
+
+def _probe(task: "ChatTask") -> Any:
+    processor, text = task.tokeniser.processor, "What does this show? Answer in one word."
+    if not task.family.towers:
+        return processor(text, return_tensors="pt", return_token_type_ids=False)
+    picture = PIL.Image.radial_gradient("L").resize((256, 64)).convert("RGB")
+    return processor(text=processor.image_token + text, images=[picture], return_tensors="pt")
+
+
+def _dequantise(model: Any, original: Any) -> None:
+    """An adapter trained over quantised weights belongs with those values, not with the original ones."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    for name, module in model.named_modules():
+        if type(module).__module__.startswith("bitsandbytes"):
+            original.get_submodule(name).weight.data.copy_(dequantize_module_weight(module))
+
+
+@torch.no_grad()
+def export(task: "ChatTask", weights: str, folder: str, merge: bool) -> float:
+    """`task` starts from the run's weights. Its own model gives the logits that plain PEFT must repeat."""
+    inputs = _probe(task)
+    trained = ChatModel(task, Placement(_CPU, "fp32")).eval()
+    trained.load_state_dict(trained.initial_weights(), strict=False)
+    expected = trained.net(**inputs).logits
+    del trained
+    gc.collect()
+    unquantised = task.model.model_copy(update={"quantization": None, "init_from": None})
+    if merge and task.adapter:
+        base = load_model(task.files, unquantised, "fp32", _CPU)
+        if task.model.quantization:
+            _dequantise(load_model(task.files, task.model, "fp32", _CPU), base)
+        with storage.fetched(weights) as adapter:
+            PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)
+        task.tokeniser.processor.save_pretrained(folder)
+        del base
+    else:
+        storage.copy_folder(weights, folder)
+    if task.adapter and not merge:
+        loaded = PeftModel.from_pretrained(load_model(task.files, task.model, "fp32", _CPU), folder)
+    else:
+        written = unquantised.model_copy(update={"name": folder})
+        loaded = load_model(find_model(written), written, "fp32", _CPU)
+    error = float((loaded.eval()(**inputs).logits - expected).abs().max())
+    # int8 also rounds activations, which no set of plain weights can repeat.
+    tolerance = 0.1 if merge and task.model.quantization == "int8" else _TOLERANCE
+    if not error <= tolerance * float(expected.abs().max()):
+        raise RunError(f"the exported model's logits differ from the trained model's by {error:.3g}")
+    return error

@@ -1,0 +1,174 @@
+"""A chat model's forward pass: embed, put in the images, decode, and score at the labels."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import PIL.Image
+import torch
+from transformers import DynamicCache
+
+from raytune_vlm.errors import UserError
+from raytune_vlm.models import attention, kernels, losses, saving, tuning
+from raytune_vlm.models.families import text_config
+from raytune_vlm.models.loading import DTYPES, load_model
+from raytune_vlm.tasks.chat.encoder import encode
+from raytune_vlm.tasks.chat.generate import continue_pack, continue_rows
+from raytune_vlm.tasks.model import Request, TaskModel
+from raytune_vlm.tasks.protocol import Batch, Placement
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.chat.task import ChatTask
+
+
+class ChatModel(TaskModel):
+    def __init__(self, task: "ChatTask", placement: Placement) -> None:
+        super().__init__(placement)
+        self.task, self.family, self.dtype = task, task.family, DTYPES[placement.precision]
+        seed = torch.initial_seed()
+        self.net = load_model(task.files, task.model, placement.precision, placement.device)
+        torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
+        self.selection = tuning.select(self.net, self.family.towers, task.model, task.lora)
+        self.parts = tuning.apply(self.net, self.selection, task.lora)
+        self.encoder_trains = any(part in self.parts for part in self.family.towers)
+        self.output_name = "adapter" if task.lora.rank else "model"
+        if placement.checkpointing:
+            self.net.gradient_checkpointing_enable({"use_reentrant": False})
+            self.net.disable_input_require_grads()  # or frozen layers below the first trained one run backward too
+        if task.fast.fused_lora and not placement.sharded and not task.lora.dropout:
+            kernels.fuse_lora(self.net)
+        self.eager = task.model.attention == "eager"
+        self.flash = task.model.attention in ("auto", "flash") and attention.flash_runs(placement.device, self.dtype)
+        if task.model.attention == "flash" and not self.flash:
+            raise UserError("model.attention: flash needs an Ampere or later GPU, and bf16 or fp16")
+        if not task.plain:
+            self._stock_attention = self.decoder.config._attn_implementation
+            if task.fast.liger:
+                kernels.use_liger(self.decoder)
+            if task.fast.compile:
+                kernels.compile_layers(self.decoder)
+            self._last_mlp = kernels.OnlyAtLabels(self.decoder.layers[-1].mlp)
+            losses.teach_loss(self.net.lm_head)
+
+    @property
+    def decoder(self) -> Any:
+        return self.net.get_submodule(self.family.decoder)
+
+    def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        inputs = self.on_device(batch)
+        if self.task.plain:
+            return self._plain(batch, inputs, request)
+        paths = np.split(batch.arrays["paths"], np.cumsum(batch.info["lengths"])[:-1])
+        cache = DynamicCache() if request.predict else None
+        self._last_mlp.places = inputs["needed"] if self.task.fast.label_logits else None
+        layout = None if batch.info["padded"] else self._layout(paths, batch.info["reused"])
+        hidden = self._decode(self._embed(inputs, request), inputs["positions"], layout, cache).flatten(0, 1)
+        if self.task.fast.label_logits:
+            loss = self.net.lm_head(hidden.index_select(0, inputs["label_at"]), inputs["label_ids"])
+        else:
+            loss = losses.summed_loss(self.net.lm_head(hidden)[inputs["label_at"]], inputs["label_ids"])
+        if not request.predict:
+            return {"loss": loss}, []
+        self._last_mlp.places = None
+        answers = continue_pack(
+            lambda ids, positions, mask: self._decode(self.net.get_input_embeddings()(ids), positions, mask, cache),
+            self.net.lm_head,
+            hidden,
+            inputs["positions"][:, 0],
+            [path[:length] for path, length in zip(paths, batch.info["prompt_lengths"], strict=True)],
+            self._stop_ids,
+            request,
+            self.eager,
+        )
+        return {"loss": loss}, self._texts(answers)
+
+    def _layout(self, paths: list[np.ndarray], reused: list[int]) -> Any:
+        if self.flash:
+            return attention.Flash(paths, reused, self.placement.device)
+        return attention.Blocks(paths, reused, self.placement.device, self.dtype, self.eager)
+
+    def _embed(self, inputs: dict[str, torch.Tensor], request: Request) -> torch.Tensor:
+        embedded = self.net.get_input_embeddings()(inputs["ids"])  # [rows, tokens, width]
+        features = [inputs["features"].view(self.dtype)] if "features" in inputs else []
+        if "pixel_values" in inputs:
+            features.append(encode(self.net, self.family, inputs))
+        elif request.encode and self.family.towers:
+            embedded = embedded + 0 * encode(self.net, self.family, self._blank).mean()
+        if not features:
+            return embedded
+        rows = torch.cat(features).index_select(0, inputs["image_from"])
+        return embedded.flatten(0, 1).index_copy(0, inputs["image_at"], rows).view_as(embedded)
+
+    def _decode(self, embedded: torch.Tensor, positions: torch.Tensor, layout: Any, cache: Any) -> torch.Tensor:
+        # Set and left, not restored: gradient checkpointing runs the layers again during the backward pass.
+        self.decoder.config._attn_implementation = attention.NAME if layout else self._stock_attention
+        # With padding on the right only, no real token sees any, so a mask of ones is exact.
+        options = {"paths": layout} if layout else {"attention_mask": torch.ones_like(positions[0])}
+        return self.decoder(
+            inputs_embeds=embedded,
+            position_ids=positions if self.family.grid_positions else positions[0],
+            cache=cache,
+            use_cache=cache is not None,
+            **options,
+        ).last_hidden_state
+
+    def _plain(self, batch: Batch, inputs: dict[str, torch.Tensor], request: Request) -> Any:
+        """A text model's own forward pass, on padded rows."""
+        logits = self.net(
+            input_ids=inputs["ids"], attention_mask=torch.ones_like(inputs["ids"]), use_cache=False
+        ).logits
+        terms = {"loss": losses.summed_loss(logits.flatten(0, 1)[inputs["label_at"]], inputs["label_ids"])}
+        if not request.predict:
+            return terms, []
+        prompts = [row[:length] for row, length in zip(inputs["ids"], batch.info["prompt_lengths"], strict=True)]
+        return terms, self._texts(continue_rows(self.net, prompts, self._stop_ids, request, self.placement.sharded))
+
+    @functools.cached_property
+    def _blank(self) -> dict[str, torch.Tensor]:
+        pixels = self.task.tokeniser.pixels(PIL.Image.new("RGB", (256, 64), "white"))
+        return {name: torch.from_numpy(array).to(self.placement.device) for name, array in pixels.items()}
+
+    @functools.cached_property
+    def _stop_ids(self) -> list[int]:
+        own = self.net.generation_config.eos_token_id
+        return [*self.task.tokeniser.stop_ids, *(own if isinstance(own, list) else [] if own is None else [own])]
+
+    def _texts(self, answers: list[list[int]]) -> list[str]:
+        return [self.task.tokeniser.tokenizer.decode(answer, skip_special_tokens=True).strip() for answer in answers]
+
+    def token_budget(self) -> int:
+        if self.placement.device.type == "cpu":
+            return 1024
+        config = self.net.config.get_text_config()
+        width = config.hidden_size
+        layer = 14 * width + 4 * text_config(self.task.files.config).get("intermediate_size", 4 * width)
+        kept = (
+            config.num_hidden_layers * width + layer
+            if self.placement.checkpointing
+            else config.num_hidden_layers * layer
+        )
+        if self.task.plain or not self.task.fast.label_logits:
+            kept += 6 * config.vocab_size
+        # By the card's size rather than what is free now, so that a resumed run packs as the first did.
+        room = torch.cuda.get_device_properties(self.placement.device).total_memory
+        room -= sum(p.numel() * (p.element_size() + 16 * p.requires_grad) for p in self.parameters())
+        share = 0.1 if self.encoder_trains else 0.5
+        return int(np.clip(share * room / (kept * self.dtype.itemsize) // 512 * 512, 512, 16384))
+
+    def initial_weights(self) -> dict[str, torch.Tensor]:
+        if not self.task.adapter:
+            return {}
+        found = saving.match_adapter(self.task.adapter, self.net, self.task.lora)
+        return {f"net.{name}": tensor for name, tensor in found.items()}
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        task, named = self.task, {name.removeprefix("net."): tensor for name, tensor in weights.items()}
+        if task.lora.rank:
+            saving.write_adapter(folder, self.net, named, self.selection, task.lora, task.files)
+        else:  # on a fresh copy, because this one may be sharded
+            whole = load_model(task.files, task.model, self.placement.precision, torch.device("cpu"))
+            for name, tensor in named.items():
+                whole.get_parameter(name).data.copy_(tensor)
+            whole.save_pretrained(folder)
+        task.tokeniser.processor.save_pretrained(folder)

@@ -1,0 +1,210 @@
+"""The `chat` task: joins its formats, tokeniser, collator and model to the protocol."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytune_vlm.data import tables
+from raytune_vlm.data.images import ImageReader, Picture, decode
+from raytune_vlm.data.shards import Row
+from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.models.families import family_of, text_config, why_not_packable
+from raytune_vlm.models.files import digest_files, earlier_weights, find_model
+from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
+from raytune_vlm.settings import fingerprint, suggest
+from raytune_vlm.tasks.chat import scores
+from raytune_vlm.tasks.chat.collate import Collator
+from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_text
+from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, find_format
+from raytune_vlm.tasks.chat.reviews import paper_units
+from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
+from raytune_vlm.tasks.chat.tokens import Tokeniser
+from raytune_vlm.tasks.protocol import Arrays, Batch, Direction, Placement, Sample, Task
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.model import TaskModel
+
+_READER_VERSION = 1  # raise it when the same record would give other tokens
+_tokenisers: dict[str, Tokeniser] = {}  # a loader process gets a new copy of the task with every call
+
+
+class ChatTask(Task):
+    name = "chat"
+    Options = ChatOptions
+    Source = ChatSource
+    schema = pa.schema(
+        [
+            ("tokens", pa.list_(pa.int32())),
+            ("labelled", pa.list_(pa.bool_())),
+            ("prompt_length", pa.int32()),
+            ("grids", pa.list_(pa.list_(pa.int32()))),
+            ("answers", pa.list_(pa.string())),
+        ]
+    )
+    metrics: Mapping[str, Direction] = {"exact_match": "max", "anls": "max"}
+
+    def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: ChatOptions) -> None:
+        super().__init__(model, lora, fast, options)
+        self.files = find_model(model)
+        self.family = family_of(self.files.config)
+        self.adapter = earlier_weights(model)[0]
+        self.plain = why_not_packable(self.files.config, options.max_length)
+        if self.plain and self.family.towers:
+            raise UserError(f"model.name: this image-text model needs the fast paths, but {self.plain}")
+        self._text_key = fingerprint(_READER_VERSION, self.files.text_key, model.processor, options.model_dump())
+
+    @property
+    def tokeniser(self) -> Tokeniser:
+        if self._text_key not in _tokenisers:
+            from raytune_vlm.models.loading import load_processor
+
+            _tokenisers[self._text_key] = Tokeniser(load_processor(self.files, self.model), self.family, self.options)
+        return _tokenisers[self._text_key]
+
+    def check(self) -> list[str]:
+        model, lora = self.model, self.lora
+        if self.plain and (self.fast.liger or self.fast.compile or model.attention == "flash"):
+            raise UserError(f"fast.liger, fast.compile and flash attention need the fast paths, but {self.plain}")
+        if model.attention == "flash" and not (self.fast.packing or self.fast.shared_prefix):
+            raise UserError("model.attention: flash works on packs, so it needs fast.packing or fast.shared_prefix")
+        if model.quantization and model.parts.get("language", "lora" if lora.rank else "full") == "full":
+            raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
+        chooses = model.parts or model.freeze_layers or lora.targets or lora.regex or lora.exclude
+        if chooses or self.plain or self.adapter:  # worth the seconds that importing the model's code takes
+            from raytune_vlm.models import loading, saving, tuning
+
+            skeleton = loading.load_skeleton(self.files, model)
+            selection = tuning.select(skeleton, self.family.towers, model, lora)
+            if self.adapter:
+                tuning.apply(skeleton, selection, lora)
+                saving.match_adapter(self.adapter, skeleton, lora)
+        return [f"Packing, shared prefixes and label-only logits are off: {self.plain}."] if self.plain else []
+
+    def check_data(self, images: int) -> None:
+        if not images and (part := self._trained_tower()):
+            raise UserError(f"model.parts.{part} is to train, but the training data has no images")
+
+    def _trained_tower(self) -> str | None:
+        return next((part for part in self.family.towers if self.model.parts.get(part, "frozen") != "frozen"), None)
+
+    def model_key(self) -> str:
+        return fingerprint(self.files.weights_key, self.files.text_key, self.adapter and digest_files(self.adapter))
+
+    def reader_key(self, source: ChatSource) -> str:
+        module = None if source.format in FORMATS else inspect.getmodule(find_format(source.format).read)
+        return fingerprint(self._text_key, module and inspect.getsource(module))
+
+    def units(self, source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
+        form = find_format(source.format)
+        known = [*form.inputs, *form.answer[:1], *form.optional, "image", "system", "id"]
+        for name in source.fields if source.format in FORMATS else ():
+            if name not in known:
+                raise UserError(f"fields: the format '{source.format}' has no '{name}'; {suggest(name, known)}")
+        needed = [[name] for name in form.inputs] + ([list(form.answer)] if labelled and form.answer else [])
+        columns = [[source.fields[names[0]]] if names[0] in source.fields else names for names in needed]
+        files = tables.find_files(source.path)
+        if source.format == "openreview":
+            return paper_units(files, columns)
+        return (unit for file in files for unit in tables.units(file, columns))
+
+    def read(self, record: Any, source: ChatSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
+        fields = Fields(record, source.fields, labelled)
+        if source.format == "qa" and (source.images or "image" in source.fields):
+            fields.need(*IMAGE)  # or a misnamed column would quietly train on the questions alone
+        rows = []
+        for conversation in find_format(source.format).read(fields):
+            conversation = _settled(conversation, source.system, labelled)
+            parts = (part for turn in conversation.turns for part in turn.parts)
+            pictures = [images.load(part.reference) for part in parts if isinstance(part, Image)]
+            rows.append(self._row(conversation, pictures, as_text(fields.get("id"))))
+        return rows
+
+    def _row(self, conversation: Conversation, pictures: list[Picture], name: str) -> Row:
+        tokens = self.tokeniser(conversation, pictures)
+        first_label = int(tokens.labelled.argmax()) or len(tokens.ids)
+        # Before any shortening, so that a paper's reviews stay one group.
+        opening = next((repr(turn.parts) for turn in conversation.turns if turn.role == "user"), "")
+        width = text_config(self.files.config).get("hidden_size", 0)
+        return Row(
+            columns={
+                "tokens": tokens.ids.tolist(),
+                "labelled": tokens.labelled.tolist(),
+                "prompt_length": tokens.prompt_length,
+                "grids": tokens.grids,
+                "answers": [tokens.target, *conversation.also_right],
+            },
+            size=len(tokens.ids),
+            group=pictures[0].key if pictures else fingerprint(opening),
+            shared=int(np.flatnonzero(tokens.ids == -1)[-1]) + 1 if pictures else first_label,
+            images=pictures,
+            encoded_bytes=[4 * width * rows * columns for rows, columns in tokens.grids],
+            id=name.encode(errors="replace").decode() or None,
+            notes=["shortened"] if tokens.shortened else [],
+        )
+
+    def question(self, prompt: str, images: Sequence[str]) -> tuple[dict[str, Any], str]:
+        return {"prompt": prompt, "images": list(images)}, "pairs"
+
+    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        share, mix = self.fast.shared_prefix, self.fast.packing
+        padded = bool(self.plain) or (training and not share and not mix)
+        return Collator(self.family, self.pixels, share, mix, padded)(samples, budget)
+
+    def filler(self) -> Batch:
+        row = {"tokens": [0, 0], "labelled": [False, True], "prompt_length": 1, "grids": [], "images": [], "group": 0}
+        (batch,) = self.collate([Sample(row, (), lambda key: b"")], budget=2, training=False)
+        return replace(batch, weights={}, members=[], tokens=0)
+
+    def build(self, placement: Placement) -> "TaskModel":
+        from raytune_vlm.tasks.chat.model import ChatModel
+
+        return ChatModel(self, placement)
+
+    def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        target, *others = row["answers"]
+        return {"target": target or None, **({"also_right": others} if others else {})}
+
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        return scores.score(predictions)
+
+    def why_not_frozen(self) -> str | None:
+        part = self._trained_tower()
+        return f"the {part} part trains" if part else None
+
+    def encoder_key(self, precision: Precision) -> str:
+        return fingerprint(self.files.weights_key, self.files.text_key, self.model.processor, precision)
+
+    def pixels(self, image: bytes) -> Arrays:
+        return self.tokeniser.pixels(decode(image))
+
+    def build_encoder(self, placement: Placement) -> Callable[[Sequence[Arrays]], list[Arrays]]:
+        from raytune_vlm.models.loading import load_model
+        from raytune_vlm.tasks.chat.encoder import FrozenEncoder
+
+        settings = self.model.model_copy(update={"quantization": None})  # towers are never quantised
+        model = load_model(self.files, settings, placement.precision, placement.device)
+        return FrozenEncoder(model, self.family, placement.device)
+
+    def export(self, weights: str, folder: str, merge: bool) -> float:
+        from raytune_vlm.tasks.chat.export import export
+
+        return export(self, weights, folder, merge)
+
+
+def _settled(conversation: Conversation, system: str | None, labelled: bool) -> Conversation:
+    """With the source's system message, and in labelled data without the turns after the last answer."""
+    turns = list(conversation.turns)
+    if system and turns[0].role != "system":
+        turns.insert(0, Turn("system", [Text(system)]))
+    answers = [at for at, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+    if labelled and not answers:
+        raise RecordError("it has no assistant turn to learn from")
+    if answers and (labelled or turns[-1].role == "assistant"):
+        turns = turns[: answers[-1] + 1]
+    elif turns[-1].role == "assistant":
+        turns.pop()
+    return replace(conversation, turns=turns)

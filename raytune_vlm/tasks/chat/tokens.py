@@ -1,0 +1,151 @@
+"""Turns a conversation into token ids and labels, within the length limit."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from raytune_vlm.data.images import Picture
+from raytune_vlm.errors import RecordError
+from raytune_vlm.models.families import Family
+from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text
+from raytune_vlm.tasks.chat.settings import ChatOptions
+from raytune_vlm.tasks.chat.template import Template
+
+_KEEP_CHARACTERS = 64  # of a prompt text that is being shortened
+_MAX_CHARACTERS = 10_000_000
+
+
+@dataclass
+class Tokens:
+    ids: np.ndarray  # image k's tokens are -(k + 1)
+    labelled: np.ndarray
+    prompt_length: int
+    grids: list[tuple[int, int]]
+    target: str
+    shortened: bool = False
+
+
+class Tokeniser:
+    def __init__(self, processor: Any, family: Family, options: ChatOptions) -> None:
+        self.processor, self.family, self.options = processor, family, options
+        self.template = Template(processor, options.template)
+        self.tokenizer = self.template.tokenizer
+        processor.chat_template = self.tokenizer.chat_template = self.template.source  # so that it is saved too
+        self.stop_ids: list[int] = self.tokenizer.convert_tokens_to_ids(self.template.end_tokens)
+        token = self.template.image_token
+        self.image_id = self.tokenizer.convert_tokens_to_ids(token) if token else None
+        self._expansion = functools.lru_cache(4096)(self._expand)
+
+    def pixels(self, image: PIL.Image.Image) -> dict[str, np.ndarray]:
+        made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")
+        return {name: made[name].numpy() for name in self.family.pixel_inputs}
+
+    def _expand(self, width: int, height: int) -> tuple[np.ndarray, tuple[int, int]]:
+        """What the processor puts in place of an image of this size."""
+        blank = PIL.Image.new("RGB", (width, height))
+        try:
+            made = self.processor(text=self.template.image_token, images=[blank], add_special_tokens=False)
+        except ValueError as error:
+            raise RecordError(f"the processor refuses an image of {width}x{height}: {error}") from None
+        ids = np.asarray(made["input_ids"][0])
+        return ids, self.family.grid(made, int((ids == self.image_id).sum()))
+
+    def _encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Token ids, and the characters each covers."""
+        plain = self.template.reveal(text)
+        pieces = [text] if plain == text else re.split(f"({self.template.special.pattern})", text)
+        ids, offsets, start = [], [], 0
+        for at, piece in enumerate(pieces):  # odd pieces are the template's own special tokens
+            encoded = self.tokenizer(
+                plain[start : start + len(piece)],
+                add_special_tokens=False,
+                return_offsets_mapping=True,
+                split_special_tokens=plain != text and at % 2 == 0,
+                verbose=False,
+            )
+            ids += encoded["input_ids"]
+            offsets += [(start + low, start + high) for low, high in encoded["offset_mapping"]]
+            start += len(piece)
+        return np.array(ids), np.array(offsets)
+
+    def _tokenise(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
+        rendered = self.template.render(conversation)
+        ids, offsets = self._encode(rendered.text)
+        labelled = np.zeros(len(ids), bool)
+        for start, stop in rendered.spans:
+            labelled |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+        labelled[0] = False
+        in_prompt = offsets[:, 1] <= rendered.prompt_end
+        marks = np.flatnonzero(ids == self.image_id)
+        if len(marks) != len(pictures):
+            raise RecordError(f"the chat template shows {len(marks)} of its {len(pictures)} image(s)")
+        expansions = [self._expansion(picture.width, picture.height) for picture in pictures]
+        widths = np.ones(len(ids), int)
+        widths[marks] = [len(expansion) for expansion, _ in expansions]
+        ids, labelled, in_prompt = (np.repeat(values, widths) for values in (ids, labelled, in_prompt))
+        for image, (stop, (expansion, _)) in enumerate(zip(np.cumsum(widths)[marks], expansions, strict=True)):
+            ids[stop - len(expansion) : stop] = np.where(expansion == self.image_id, -image - 1, expansion)
+        end = np.flatnonzero(labelled)[-1] + 1 if rendered.spans else len(ids)  # what follows teaches nothing
+        return Tokens(
+            ids[:end], labelled[:end], int(in_prompt.sum()), [grid for _, grid in expansions], rendered.target
+        )
+
+    def __call__(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
+        _check(conversation, pictures, self.image_id is not None)
+        tokens = self._tokenise(conversation, pictures)
+        length, limit = len(tokens.ids), self.options.max_length
+        while len(tokens.ids) > limit:
+            shorter = (
+                self._shorten(conversation, len(tokens.ids) - limit) if self.options.overlong == "shorten" else None
+            )
+            if shorter is None:
+                raise RecordError(f"it has {length} tokens and cannot be made to fit chat.max_length, {limit}")
+            conversation = shorter
+            tokens = replace(self._tokenise(conversation, pictures), shortened=True)
+        return tokens
+
+    def _shorten(self, conversation: Conversation, excess: int) -> Conversation | None:
+        candidates = [
+            (part.body, len(part.text), at, place, part)
+            for at, turn in enumerate(conversation.turns)
+            for place, part in enumerate(turn.parts)
+            if turn.role != "assistant" and isinstance(part, Text)
+            if len(part.text) > (0 if part.body else _KEEP_CHARACTERS + 1)
+        ]
+        if not candidates:
+            return None
+        *_, at, place, part = max(candidates, key=lambda candidate: candidate[:4])
+        starts = [*self._encode(part.text)[1][:, 0], len(part.text)]
+        kept = max(len(starts) - 1 - excess, 0)
+        if part.body:
+            text = part.text[: min(starts[kept], len(part.text) - 1)]
+        else:  # the instruction is usually at one end and the question at the other
+            head = max(starts[kept // 2], _KEEP_CHARACTERS // 2)
+            tail = min(starts[-1 - (kept - kept // 2)], len(part.text) - _KEEP_CHARACTERS // 2)
+            head = min(head, len(part.text) - _KEEP_CHARACTERS // 2 - 2)
+            text = part.text[:head] + " " + part.text[max(tail, head + 2) :]
+        turns = [replace(turn, parts=list(turn.parts)) for turn in conversation.turns]
+        turns[at].parts[place] = replace(part, text=text)
+        return replace(conversation, turns=turns)
+
+
+def _check(conversation: Conversation, pictures: Sequence[Picture], takes_images: bool) -> None:
+    if pictures and not takes_images:
+        raise RecordError("it has an image, and the model reads only text")
+    for turn in conversation.turns:
+        text = "".join(part.text for part in turn.parts if isinstance(part, Text))
+        if len(text) > _MAX_CHARACTERS:
+            raise RecordError(f"a turn is over the limit of {_MAX_CHARACTERS:,} characters")
+        if turn.role == "assistant" and any(isinstance(part, Image) for part in turn.parts):
+            raise RecordError("an assistant turn holds an image")
+        if turn.role == "assistant" and not text.strip() and not turn.calls:
+            raise RecordError("an assistant turn is empty")
+    if re.search(
+        "[\ud800-\udfff]", "".join(p.text for t in conversation.turns for p in t.parts if isinstance(p, Text))
+    ):
+        raise RecordError("its text holds half of a UTF-16 surrogate pair, which is not a character")

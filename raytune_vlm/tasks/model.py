@@ -1,0 +1,51 @@
+"""The model side of the task protocol."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raytune_vlm.tasks.protocol import Batch, Placement
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to run one batch."""
+
+    encode: bool = False  # run the image encoder even with no image to encode, because another rank does
+    predict: bool = False
+    max_new_tokens: int = 0
+    any_rank: Callable[[bool], bool] = bool  # ask before each pass of a loop, so that all ranks make as many
+
+
+class TaskModel(torch.nn.Module):
+    """The one root module that the engine wraps."""
+
+    output_name = "model"  # the folder of the run that `save` fills
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__()
+        self.placement = placement
+        self.parts: dict[str, list[torch.nn.Parameter]] = {}  # each must get gradients, or the run stops
+        self.encoder_trains = False
+
+    def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        """Each loss term's sum and, where asked for, a JSON value predicted for each sample."""
+        raise NotImplementedError
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        """Write the trainable parameters, given whole and by name, into a local folder. Runs on one rank."""
+        raise NotImplementedError
+
+    def initial_weights(self) -> dict[str, torch.Tensor]:
+        """Values to start trainable parameters from, by name."""
+        return {}
+
+    def token_budget(self) -> int:
+        """The size of a micro-batch that suits the device."""
+        return 1024
+
+    def on_device(self, batch: Batch) -> dict[str, torch.Tensor]:
+        tensors = batch.pinned or {name: torch.from_numpy(array) for name, array in batch.arrays.items()}
+        return {name: tensor.to(self.placement.device, non_blocking=True) for name, tensor in tensors.items()}

@@ -1,0 +1,168 @@
+"""What a task gives the pipeline. Importing a task loads no torch: its model is imported when it is built."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+from safetensors.numpy import load, save
+
+from raytune_vlm.data.images import ImageReader
+from raytune_vlm.data.settings import Source
+from raytune_vlm.data.shards import Row
+from raytune_vlm.data.tables import Unit
+from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
+from raytune_vlm.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from raytune_vlm.tasks.model import TaskModel
+
+Arrays = dict[str, np.ndarray]
+Direction = Literal["min", "max"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row on one of its visits."""
+
+    row: Mapping[str, Any]
+    seed: tuple[int, ...]  # seed every random choice with this, and a resumed run repeats it
+    image: Callable[[str], bytes]  # the encoded image with a key from `row["images"]`
+    features: Callable[[str], Arrays] | None = None  # its frozen features, where they are cached
+
+
+@dataclass
+class Batch:
+    """What one forward pass takes."""
+
+    arrays: Arrays
+    weights: dict[str, float]  # of each loss term; a filler has none
+    members: list[int]  # which of the collated samples it holds, in the order of its predictions
+    tokens: int = 0
+    encodes: bool = False  # whether it runs the image encoder
+    info: dict[str, Any] = field(default_factory=dict)  # JSON values that stay on the host
+    pinned: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass
+class Step:
+    """One rank's share of a global step."""
+
+    number: int
+    batches: list[Batch]
+    samples: list[dict[str, Any]]  # each one's `id`, its `place` in the step and, in evaluation, its reference
+
+    def to_bytes(self) -> bytes:
+        headers = [{**vars(batch), "arrays": list(batch.arrays), "pinned": {}} for batch in self.batches]
+        header = json.dumps([self.number, headers, self.samples]).encode()
+        arrays = {
+            f"{at}.{k}": np.ascontiguousarray(v) for at, b in enumerate(self.batches) for k, v in b.arrays.items()
+        }
+        return save({"header": np.frombuffer(header, np.uint8), **arrays})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Step":
+        arrays = load(content)
+        number, headers, samples = json.loads(arrays["header"].tobytes())
+        for at, header in enumerate(headers):
+            header["arrays"] = {name: arrays[f"{at}.{name}"] for name in header["arrays"]}
+        return cls(number, [Batch(**header) for header in headers], samples)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model is to run."""
+
+    device: "torch.device"
+    precision: Precision
+    sharded: bool = False  # ZeRO-3: a weight is whole only while its own module is being called
+    checkpointing: bool = False
+
+
+class Task(ABC):
+    """Reads a kind of data, collates it, builds its model and scores it. It is pickled to reach workers."""
+
+    name: ClassVar[str]  # the recipe's section for its `Options`
+    Options: ClassVar[type[Settings]] = Settings
+    Source: ClassVar[type[Source]] = Source
+    Model: ClassVar[type[ModelSettings]] = ModelSettings
+    schema: ClassVar[pa.Schema]  # its columns in a shard
+
+    terms: Mapping[str, float] = {"loss": 1.0}  # loss = Σ coefficient * sum / the global step's weight
+    metrics: Mapping[str, Direction] = {}  # what `score` returns, and which way is better
+
+    def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
+        self.model, self.lora, self.fast, self.options = model, lora, fast, options
+
+    def check(self) -> list[str]:
+        """Raise UserError where the settings cannot work. Return what the user should know, such as paths off."""
+        return []
+
+    def check_data(self, images: int) -> None:
+        """Raise UserError where training data with this many images cannot train what was asked for."""
+        return None
+
+    @abstractmethod
+    def model_key(self) -> str:
+        """Changes with the weights that training starts from."""
+
+    @abstractmethod
+    def reader_key(self, source: Any) -> str:
+        """Changes with anything, besides the source's own settings and records, that would change its rows."""
+
+    @abstractmethod
+    def units(self, source: Any, labelled: bool) -> Iterator[Unit]:
+        """Cut a source into units that can be read apart from each other."""
+
+    @abstractmethod
+    def read(self, record: Any, source: Any, images: ImageReader, labelled: bool) -> Sequence[Row]:
+        """A record's samples; raise RecordError to reject it. Unless `labelled`, it may lack its answer."""
+
+    def question(self, prompt: str, images: Sequence[str]) -> tuple[dict[str, Any], str] | None:
+        """A record that asks one question, and its format. None where the task takes no prompts."""
+        return None
+
+    @abstractmethod
+    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        """Batches of at most `budget` tokens that hold each sample once."""
+
+    @abstractmethod
+    def filler(self) -> Batch:
+        """A tiny batch without weight, which keeps a rank in step when it has nothing to do."""
+
+    @abstractmethod
+    def build(self, placement: Placement) -> "TaskModel":
+        """Load the model, with `requires_grad` set on exactly what trains."""
+
+    @abstractmethod
+    def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A sample's `target`, and whatever else `score` needs beside its `prediction`."""
+
+    @abstractmethod
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """The metrics of all of a split's predictions."""
+
+    def why_not_frozen(self) -> str | None:
+        """Why image features cannot be cached, or None where they can."""
+        return "the task has no frozen encoder"
+
+    def encoder_key(self, precision: Precision) -> str:
+        """Changes with anything, besides the image, that would change its features."""
+        raise NotImplementedError
+
+    def pixels(self, image: bytes) -> Arrays:
+        """The encoder's input for one image."""
+        raise NotImplementedError
+
+    def build_encoder(self, placement: Placement) -> Callable[[Sequence[Arrays]], list[Arrays]]:
+        """A function from several images' pixels to each one's features."""
+        raise NotImplementedError
+
+    def export(self, weights: str, folder: str, merge: bool) -> float:
+        """Write a run's weights into a local folder, check them, and return the largest error in the logits."""
+        raise NotImplementedError

@@ -1,0 +1,130 @@
+"""Turns a source into shards, a unit at a time, reusing every unit that has not changed."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.data import shards
+from raytune_vlm.data.images import ImageReader
+from raytune_vlm.data.settings import Source
+from raytune_vlm.data.shards import Row, SampleSet, Shard
+from raytune_vlm.data.tables import UNIT_RECORDS, Unit, field_name
+from raytune_vlm.errors import EmptyRecord, RecordError
+from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.protocol import Task
+
+_SHARD_IMAGE_BYTES = 1 << 27
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The work of making one unit's shards. Its manifest is written last, and only then does the entry exist."""
+
+    task: Task
+    source: Source
+    unit: Unit
+    labelled: bool
+    folder: str
+    key: str
+
+    @property
+    def manifest(self) -> str:
+        return storage.join(self.folder, "manifests", f"{self.key}.json")
+
+    def is_current(self) -> bool:
+        entry = storage.read_json(self.manifest)
+        return (
+            entry is not None
+            and storage.stamps(list(entry["files"])) == list(entry["files"].values())
+            and all(map(shards.is_whole, self.shards(entry)))
+        )
+
+    def shards(self, entry: dict[str, Any]) -> list[Shard]:
+        return [Shard(**{**shard, "uri": storage.join(self.folder, shard["uri"])}) for shard in entry["shards"]]
+
+    def run(self) -> None:
+        images = ImageReader(self.source.images or storage.parent(self.unit.file))
+        entry: dict[str, Any] = {"shards": [], "rejects": [], "used": 0, "notes": Counter(), "files": images.seen}
+        rows: list[Row] = []
+        held: dict[str, int] = {}
+
+        def flush() -> None:
+            shard = shards.write_shard(self.folder, rows, self.task.schema)
+            entry["shards"].append({**asdict(shard), "uri": storage.name(shard.uri)})
+            rows.clear()
+            held.clear()
+
+        for position, record in self.unit.read():
+            try:
+                made = self._rows(position, record, images)
+            except RecordError as error:
+                entry["rejects"].append([position, str(error), not isinstance(error, EmptyRecord)])
+                continue
+            rows += made
+            entry["used"] += bool(made)
+            entry["notes"].update(note for row in made for note in row.notes)
+            held |= {image.key: len(image.content) for row in made for image in row.images}
+            if len(rows) >= UNIT_RECORDS or sum(held.values()) > _SHARD_IMAGE_BYTES:
+                flush()
+        if rows:
+            flush()
+        storage.write_json(self.manifest, entry)
+
+    def _rows(self, position: int, record: Any, images: ImageReader) -> Sequence[Row]:
+        if isinstance(record, RecordError):
+            raise record
+        if self.source.split is not None and isinstance(record, dict):
+            split = next((value for key, value in record.items() if field_name(key) == "split"), None)
+            if split is None:
+                raise RecordError("it has no 'split' field")
+            if field_name(split) != field_name(self.source.split):
+                return []
+        rows = self.task.read(record, self.source, images, self.labelled)
+        for at, row in enumerate(rows, 1):
+            row.id = (row.id or f"{storage.name(self.unit.file)}:{position}") + (f"#{at}" if len(rows) > 1 else "")
+        return rows
+
+
+@dataclass
+class Manifest:
+    """What became of every record of a source."""
+
+    samples: SampleSet = field(default_factory=lambda: SampleSet(()))
+    used: int = 0
+    unusable: int = 0
+    rejects: list[dict[str, Any]] = field(default_factory=list)
+    notes: Counter[str] = field(default_factory=Counter)
+
+
+def plan_readings(task: Task, source: Source, cache: str, labelled: bool = True) -> list[Reading]:
+    folder = storage.join(cache, f"shards-v{shards.VERSION}")
+    settings = source.model_dump(exclude={"path", "name", "repeat", "weight"})
+    key = fingerprint(task.reader_key(source), settings, labelled)
+    return [
+        Reading(task, source, unit, labelled, folder, fingerprint(key, unit.file, unit.first, unit.digest))
+        for unit in task.units(source, labelled)
+    ]
+
+
+def collect(readings: Iterable[Reading]) -> Manifest:
+    manifest, found = Manifest(), []
+    for reading in readings:
+        entry = storage.read_json(reading.manifest)
+        found += reading.shards(entry)
+        manifest.used += entry["used"]
+        manifest.notes.update(entry["notes"])
+        for position, reason, counts in entry["rejects"]:
+            manifest.rejects.append({"file": reading.unit.file, "record": position, "reason": reason})
+            manifest.unusable += counts
+    manifest.samples = SampleSet(tuple(found))
+    return manifest
+
+
+Runner = Callable[[Sequence[Reading]], None]
+
+
+def run_here(readings: Sequence[Reading]) -> None:
+    for reading in readings:
+        reading.run()

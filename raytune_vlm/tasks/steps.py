@@ -1,0 +1,46 @@
+"""Makes one rank's share of a planned step: reads its rows and has the task collate them."""
+
+import functools
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.plan import WINDOW_SHARDS, Draw, Plan, balance
+from raytune_vlm.data.shards import ShardImages, read_rows
+from raytune_vlm.tasks.protocol import Sample, Step, Task
+
+# Shards are named by content, so what a loader process has read stays true.
+_rows = functools.lru_cache(4 * WINDOW_SHARDS)(read_rows)
+_images = functools.lru_cache(4 * WINDOW_SHARDS)(ShardImages)
+
+
+@dataclass(frozen=True)
+class StepMaker:
+    task: Task
+    plan: Plan
+    rank: int
+    world: int
+    budget: int
+    training: bool
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a loader process keep its copy between calls
+
+    def __call__(self, number: int) -> Step:
+        draws = self.plan.draws(number)
+        places = balance(draws, self.world)[self.rank]
+        samples = [self._sample(draws[place]) for place in places]
+        about: list[dict[str, Any]] = [
+            {"id": sample.row["id"], "place": place, **({} if self.training else self.task.reference(sample.row))}
+            for place, sample in zip(places, samples, strict=True)
+        ]
+        return Step(number, self.task.collate(samples, self.budget, self.training) if samples else [], about)
+
+    def _sample(self, draw: Draw) -> Sample:
+        source = self.plan.sets[draw.source]
+        uri = source.shards[draw.shard].uri
+        return Sample(
+            row=_rows(uri).slice(draw.row, 1).to_pylist()[0],
+            seed=draw.seed,
+            image=lambda key: _images(uri).read(key),
+            features=FeatureStore(source.features).get if source.features else None,
+        )

@@ -1,0 +1,107 @@
+"""DeepSpeed around a task's model: builds it, and takes optimizer steps."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import deepspeed
+import torch
+
+from raytune_vlm.errors import RunError
+from raytune_vlm.tasks.model import Request, TaskModel
+from raytune_vlm.tasks.protocol import Batch, Placement, Task
+from raytune_vlm.training.layout import Layout, clips_itself
+from raytune_vlm.training.settings import TrainSettings
+from raytune_vlm.training.state import State
+
+
+class Engine:
+    """Needs an initialised process group, even of one rank."""
+
+    def __init__(
+        self, task: Task, train: TrainSettings, layout: Layout, device: torch.device, checkpointing: bool
+    ) -> None:
+        self.task, self.train, self.layout = task, train, layout
+        # It only speeds up CPU collectives, and compiling it takes a minute and a C++ compiler.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        os.environ["LOCAL_RANK"] = str(device.index or 0)  # DeepSpeed picks its GPU by this; Ray's need not match
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+        deepspeed.logger.setLevel(logging.WARNING)
+        self.model = self._build(Placement(device, layout.precision, layout.zero == 3, checkpointing))
+        self.optimizer = self._make_optimizer(device)
+        self._norm: Any = None
+        if clips_itself(layout.zero, layout.precision):
+            self.optimizer.register_step_pre_hook(self._clip)
+        self.deepspeed = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=layout.config)[0]
+        self.state = State(self.deepspeed, self.optimizer, layout.zero, train.ema)
+        self._prime()
+
+    def _build(self, placement: Placement) -> TaskModel:
+        from transformers.integrations import deepspeed as bridge
+
+        # While this object lives, transformers shards weights as it loads them.
+        sharding = bridge.HfDeepSpeedConfig(self.layout.config) if placement.sharded else None
+        torch.manual_seed(self.train.seed)
+        model = self.task.build(placement)
+        if sharding:
+            bridge.unset_hf_deepspeed_config()
+        return model
+
+    def _make_optimizer(self, device: torch.device) -> Any:
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": members, "decays": decays}
+            for decays in (True, False)
+            if (members := [p for p in trainable if (len(getattr(p, "ds_shape", p.shape)) > 1) == decays])
+        ]
+        options = {"lr": 0.0, "betas": self.train.betas, "eps": self.train.eps, "weight_decay": 0.0}
+        if self.train.optimizer == "adamw_8bit":
+            from bitsandbytes.optim import AdamW8bit
+
+            return AdamW8bit(groups, **options)
+        if self.train.optimizer == "cpu_adam":
+            return deepspeed.ops.adam.DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+        return torch.optim.AdamW(groups, fused=True, **options)
+
+    def _clip(self, *_: Any) -> None:
+        self._norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.max_grad_norm or torch.inf)
+
+    def _prime(self) -> None:
+        """One step that changes nothing. It creates the optimizer's state, and shows which parts get gradients."""
+        reached: set[str] = set()
+        hooks = [
+            parameter.register_hook(lambda _, part=part: reached.add(part))
+            for part, parameters in self.model.parts.items()
+            for parameter in parameters
+        ]
+        self.step([self.task.filler()], {}, Request(encode=self.model.encoder_trains), 0.0, self.train)
+        for hook in hooks:
+            hook.remove()
+        if missed := self.model.parts.keys() - reached:
+            raise RunError(f"the part '{min(missed)}' was asked to train, but no gradient reaches it")
+        self.state.start(self.model.initial_weights())
+
+    def step(
+        self, batches: Sequence[Batch], shares: Mapping[str, float], request: Request, lr: float, phase: TrainSettings
+    ) -> tuple[torch.Tensor, Any]:
+        """One optimizer step. `shares` multiply each term's sum. Returns this rank's part of each term, and the norm."""
+        for group in self.optimizer.param_groups:
+            group.update(lr=lr, eps=phase.eps, weight_decay=phase.weight_decay * group["decays"])
+        if not self.deepspeed.training:
+            self.deepspeed.train()
+        world = torch.distributed.get_world_size()
+        totals = torch.zeros(len(self.task.terms), device=self.model.placement.device)
+        for batch in batches:
+            sums, _ = self.deepspeed(batch, request)
+            terms = torch.stack([sums[name] * (shares[name] if batch.weights else 0) for name in self.task.terms])
+            loss = sum(term * coefficient for term, coefficient in zip(terms, self.task.terms.values(), strict=True))
+            self.deepspeed.backward(loss * world, scale_wrt_gas=False)  # DeepSpeed averages over ranks
+            totals += terms.detach()
+        self.deepspeed.step()
+        return totals, self.deepspeed.get_global_grad_norm() if self._norm is None else self._norm
+
+    @property
+    def skipped(self) -> bool:
+        """Whether fp16 overflowed in the last step, so that the loss scale fell and no weight moved."""
+        return self.layout.precision == "fp16" and not self.deepspeed.was_step_applied()

@@ -1,0 +1,69 @@
+"""Scores a split: every sample once, whatever the number of ranks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from raytune_vlm.models.settings import Precision
+from raytune_vlm.tasks.model import Request
+from raytune_vlm.tasks.protocol import Batch, Placement, Step, Task
+
+BATCH_SIZE = 64  # samples a worker takes at a time
+
+
+@dataclass
+class Tally:
+    """What some of a split's samples add up to. It is made of JSON values."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        for mine, theirs in ((self.sums, other.sums), (self.weights, other.weights)):
+            total = Counter(mine)
+            total.update(theirs)
+            mine.update(total)
+        self.predictions += other.predictions
+
+    def metrics(self, task: Task) -> dict[str, float]:
+        loss = sum(
+            factor * self.sums[name] / self.weights[name]
+            for name, factor in task.terms.items()
+            if self.weights.get(name)
+        )
+        return {"loss": loss, **(task.score(self.predictions) if self.predictions else {})}
+
+    def in_order(self) -> list[dict[str, Any]]:
+        ordered = sorted(self.predictions, key=lambda one: one["place"])
+        return [{key: value for key, value in one.items() if key != "place"} for one in ordered]
+
+
+@torch.no_grad()
+def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], request: Request) -> Tally:
+    tally = Tally()
+    for batch in batches:
+        sums, answers = model(batch, request)
+        predictions = []
+        for member, answer in zip(batch.members, answers, strict=False):
+            sample = step.samples[member]
+            predictions.append(
+                {"id": sample["id"], "prediction": answer, **sample, "place": [step.number, sample["place"]]}
+            )
+        tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions))
+    return tally
+
+
+class Scorer:
+    """A task's model with its starting weights, for scoring without an engine."""
+
+    def __init__(self, task: Task, device: torch.device, precision: Precision, generate: bool, max_new_tokens: int):
+        self.model = task.build(Placement(device, precision)).to(device).eval()
+        self.model.load_state_dict(self.model.initial_weights(), strict=False)
+        self.request = Request(predict=generate, max_new_tokens=max_new_tokens)
+
+    def __call__(self, step: Step) -> Tally:
+        return tally_step(self.model, step, step.batches, self.request)

@@ -1,0 +1,212 @@
+"""The one training loop. Every rank runs it; rank 0 writes."""
+
+import enum
+import math
+import tempfile
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytune_vlm import storage
+from raytune_vlm.data.plan import Plan
+from raytune_vlm.data.shards import SampleSet
+from raytune_vlm.errors import RunError
+from raytune_vlm.tasks.model import Request
+from raytune_vlm.tasks.protocol import Step
+from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.training.checkpoints import Checkpoints, Progress
+from raytune_vlm.training.engine import Engine
+from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
+from raytune_vlm.training.feed import Stream, agree, ahead, stream_here
+from raytune_vlm.training.journal import Journal, Sink, finite
+from raytune_vlm.training.peers import Peers
+from raytune_vlm.training.schedule import learning_rate
+from raytune_vlm.training.settings import EvalSettings
+
+
+class Signal(enum.IntEnum):
+    NONE = 0
+    SAVE = 1  # a preemption is coming: checkpoint and go on
+    STOP = 2  # checkpoint and return
+
+
+@dataclass
+class Loop:
+    engine: Engine
+    plan: Plan
+    splits: Mapping[str, list[SampleSet]]  # validation and test
+    scoring: EvalSettings
+    run: str
+    budget: int
+    sink: Sink
+    untuned: str | None = None  # a file in which runs that start from the same model share its scores
+    stream: Stream = stream_here
+    signal: Callable[[], Signal] = lambda: Signal.NONE
+    peers: Peers = field(default_factory=Peers)
+
+    def __post_init__(self) -> None:
+        self.task, self.train = self.engine.task, self.engine.train
+        self.phases = self.train.by_phase()
+        self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell("warning", text=text))
+        self._latest: tuple[int, Tally] | None = None
+        self.journal: Journal  # on rank 0 only
+
+    def fit(self) -> dict[str, Any]:
+        """Train from the latest checkpoint, and return what goes into result.json."""
+        progress = self.checkpoints.restore(self.engine.state) or Progress()
+        self._saved = progress.step
+        self.peers.on_first(lambda: setattr(self, "journal", Journal(self.run, progress.step)), "writing metrics.jsonl")
+        if progress.step:
+            self._tell("note", text=f"Resuming from step {progress.step}.")
+        with closing(self._steps(self.plan, progress.step + 1, training=True)) as steps:
+            if not progress.step and self.splits["validation"] and self.scoring.before:
+                progress.before = self._score_untuned()
+            while progress.step < self.plan.steps and not self._out_of_patience(progress):
+                signal = self.peers.table([self.signal()]).max()
+                if signal:
+                    self._save(progress)
+                if signal == Signal.STOP:
+                    self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+                    return {"status": "interrupted", "steps": progress.step, "before": progress.before}
+                self._train(steps)
+                progress.step += 1
+                self._after_step(progress)
+        self._save(progress)
+        return self._finish(progress)
+
+    def _train(self, steps: Generator[Step, None, None]) -> None:
+        started = time.perf_counter()
+        step = next(steps)
+        waited = time.perf_counter() - started
+        agreed = agree(step, self.task, self.peers)
+        phase, done = self.plan.locate(step.number)
+        lr = learning_rate(self.phases[phase], done + 1, self.plan.courses[phase].steps)
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.train.seed, step.number, self.peers.rank]).generate_state(1)[0])
+        )
+        shares = {name: 1 / weight if weight else 0.0 for name, weight in agreed.weights.items()}
+        request = Request(encode=self._must_encode(agreed.encodes))
+        totals, norm = self.engine.step(agreed.batches, shares, request, lr, self.phases[phase])
+        table = self.peers.table([waited, *totals.tolist()])
+        terms = dict(zip(self.task.terms, table[:, 1:].sum(0).tolist(), strict=True))
+        loss = sum(terms[name] * factor for name, factor in self.task.terms.items())
+        norm = math.inf if self.engine.skipped else float(norm)
+        if not math.isfinite(loss) or not (0 <= norm < math.inf or self.engine.skipped):
+            names = [sample["id"] for samples in self.peers.gather(step.samples) for sample in samples]
+            kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
+            raise RunError(
+                f"the loss or its gradient is not finite (NaN) at step {step.number}, on the records "
+                f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; try a lower train.lr."
+            )
+        seconds = time.perf_counter() - started
+        line = {"step": step.number, "loss": loss, "lr": lr, "grad_norm": norm}
+        line |= {f"loss_{name}": value for name, value in terms.items() if len(terms) > 1}
+        line |= {"samples": agreed.samples, "tokens": agreed.tokens, "seconds": seconds}
+        line |= {"samples_per_second": agreed.samples / seconds, "tokens_per_second": agreed.tokens / seconds}
+        self._record("step", line | {"data_wait_seconds": float(table[:, 0].max())})
+
+    def _must_encode(self, any_rank_does: bool) -> bool:
+        """Ranks must run the same modules when calling one gathers its weights or reduces its gradients."""
+        model = self.engine.model
+        return any_rank_does and self.peers.world > 1 and (model.placement.sharded or model.encoder_trains)
+
+    def _after_step(self, progress: Progress) -> None:
+        step, every, metric = progress.step, self.scoring.every, self.train.best_metric
+        due = step == self.plan.steps or (step % every == 0 if every else self.plan.ends_epoch(step))
+        if due and self.splits["validation"]:
+            with self.engine.state.averaged():
+                self._latest = step, self._evaluate("validation")
+            metrics = self._latest[1].metrics(self.task)
+            self._record("evaluation", {"step": step, "validation": metrics})
+            if metric:
+                value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
+                progress.scores.append((step, value if math.isfinite(value) else 1e300))
+        if step % self.train.checkpoint_every == 0 or step in progress.ranked()[: self.train.keep_best]:
+            self._save(progress)
+
+    def _out_of_patience(self, progress: Progress) -> bool:
+        return progress.evaluations_since_best() >= (self.train.early_stopping or math.inf)
+
+    def _save(self, progress: Progress) -> None:
+        if progress.step != self._saved:
+            self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+            self.checkpoints.save(self.engine.state, progress, progress.ranked()[: self.train.keep_best])
+            self._saved = progress.step
+
+    def _steps(self, plan: Plan, first: int, training: bool) -> Generator[Step, None, None]:
+        budget = self.budget if training else 2 * self.budget  # scoring keeps no activations
+        maker = StepMaker(self.task, plan, self.peers.rank, self.peers.world, budget, training)
+        numbers = range(first, plan.steps + 1)
+        return ahead(self.stream(maker, numbers), numbers, self.engine.model.placement.device)
+
+    def _evaluate(self, split: str) -> Tally:
+        limit = self.scoring.max_samples if split == "validation" else None
+        plan = Plan.once(self.splits[split], BATCH_SIZE * self.peers.world, limit)
+        any_rank = self.peers.any if self.engine.model.placement.sharded else bool
+        self.engine.deepspeed.eval()
+        own, whole, done = Tally(), Tally(), 0
+        self._tell("progress", name=f"Scoring {split}", done=0, total=sum(plan.courses[0].quotas))
+        for step in self._steps(plan, 1, training=False):
+            agreed = agree(step, self.task, self.peers)
+            encode = self._must_encode(agreed.encodes)
+            request = Request(encode, self.scoring.generate, self.scoring.max_new_tokens, any_rank)
+            own.add(tally_step(self.engine.deepspeed, step, agreed.batches, request))
+            done += agreed.samples
+            self._tell("progress", name=f"Scoring {split}", done=done, total=sum(plan.courses[0].quotas))
+        for part in self.peers.gather(own):
+            whole.add(part)
+        return whole
+
+    def _score_untuned(self) -> dict[str, float]:
+        file = self.untuned
+        metrics = self.peers.on_first(lambda: file and storage.read_json(file), "reading the cache")
+        if not metrics:
+            metrics = self._evaluate("validation").metrics(self.task)
+            self.peers.on_first(lambda: file and storage.write_json(file, metrics), "writing the cache")
+        self._record("evaluation", {"step": 0, "validation": metrics})
+        return metrics
+
+    def _finish(self, progress: Progress) -> dict[str, Any]:
+        result: dict[str, Any] = {"status": "finished", "steps": progress.step, "before": progress.before}
+        chosen = progress.step
+        if progress.scores and progress.ranked()[0] != chosen:
+            if not (best := self.checkpoints.restore(self.engine.state, progress.ranked())):
+                raise RunError("every scored checkpoint is damaged or gone")
+            chosen = best.step
+        result["best_step"] = chosen if progress.scores else None
+        with self.engine.state.averaged():
+            if self.splits["validation"]:
+                known = self._latest and self._latest[0] == chosen
+                tally = self._latest[1] if self._latest and known else self._evaluate("validation")
+                result["after"] = tally.metrics(self.task)
+                self._write_predictions("predictions.jsonl", tally)
+            if self.splits["test"]:
+                tally = self._evaluate("test")
+                result["test"] = tally.metrics(self.task)
+                self._write_predictions("test_predictions.jsonl", tally)
+            weights = self.engine.state.weights()
+        self.peers.on_first(lambda: self._write_weights(weights), "saving the weights")
+        return finite(result | {"weights": self.engine.model.output_name})
+
+    def _write_predictions(self, name: str, tally: Tally) -> None:
+        if tally.predictions:
+            uri = storage.join(self.run, name)
+            self.peers.on_first(lambda: storage.write_lines(uri, tally.in_order()), f"writing {name}")
+
+    def _write_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self.engine.model.save(folder, weights)
+            storage.copy_folder(folder, storage.join(self.run, self.engine.model.output_name))
+
+    def _record(self, kind: str, line: dict[str, Any]) -> None:
+        self.peers.on_first(lambda: self.journal.add(line), "writing metrics.jsonl")
+        self._tell(kind, **finite(line), total=self.plan.steps)
+
+    def _tell(self, kind: str, **details: Any) -> None:
+        if self.peers.rank == 0:
+            self.sink({"kind": kind, **details})

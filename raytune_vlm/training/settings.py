@@ -1,0 +1,166 @@
+"""The `train`, `eval` and `scale` parts of the recipe."""
+
+import json
+import os
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from raytune_vlm import storage
+from raytune_vlm.data.settings import Share
+from raytune_vlm.data.tables import read_text
+from raytune_vlm.models.settings import Device, Precision
+from raytune_vlm.settings import Settings, resolve_path
+
+ScheduleName = Literal["linear", "cosine", "constant", "one_cycle"]
+
+
+class Phase(Settings):
+    """A stretch of training. Each key but `sources` means what it does under `train`, and defaults to its value."""
+
+    sources: list[str] | dict[str, Share] | None = None
+    """Names of the training sources it uses, or a `repeat` or `weight` for each name. Default: all."""
+    epochs: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(None, ge=1)
+    epoch_samples: int | None = Field(None, ge=1)
+    global_batch_size: int | None = Field(None, ge=1)
+    lr: float | None = Field(None, gt=0)
+    min_lr: float | None = Field(None, ge=0)
+    schedule: ScheduleName | None = None
+    warmup_steps: int | None = Field(None, ge=0)
+    warmup_ratio: float | None = Field(None, ge=0, le=1)
+    weight_decay: float | None = Field(None, ge=0)
+    eps: float | None = Field(None, gt=0)
+
+
+class TrainSettings(Settings):
+    epochs: int = Field(1, ge=1)
+    """Passes over the data."""
+    max_steps: int | None = Field(None, ge=1)
+    """Train for this many steps instead, however many epochs that is."""
+    epoch_samples: int | None = Field(None, ge=1)
+    """Samples in an epoch. Default: all sources, with their repeats. The next epoch goes on where one stopped."""
+    replacement: bool = False
+    """Draw samples with replacement. Otherwise none comes again until its source is used up."""
+    global_batch_size: int = Field(16, ge=1)
+    """Samples in an optimizer step, over all workers."""
+    group_size: int = Field(8, ge=1)
+    """Most samples of one image (or one prompt) that are put into the same step, to share a prefix."""
+    seed: int = Field(0, ge=0)
+    """Decides the order of samples, LoRA's start and dropout."""
+    lr: float = Field(2e-4, gt=0)
+    """The peak learning rate."""
+    min_lr: float = Field(0, ge=0)
+    """The floor that warm-up starts from and decay ends at."""
+    schedule: ScheduleName = "linear"
+    """What follows warm-up. `one_cycle` rises along a cosine from lr / 25, then falls along one."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """Steps to reach the peak. Takes the place of `warmup_ratio`."""
+    warmup_ratio: float = Field(0.03, ge=0, le=1)
+    """Share of the steps spent reaching the peak."""
+    optimizer: Literal["adamw", "adamw_8bit", "cpu_adam"] = "adamw"
+    """`cpu_adam` is DeepSpeed's AdamW for offloading; it is compiled on first use."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: float = Field(1e-8, gt=0)
+    """Adam's epsilon."""
+    weight_decay: float = Field(0, ge=0)
+    """Decoupled decay, on matrices only."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Clip the gradient to this norm; 0 does not clip."""
+    precision: Precision | Literal["auto"] = "auto"
+    """`auto` is fp32 on a CPU, and bf16 on a GPU (fp16 on one without bf16)."""
+    ema: float | None = Field(None, gt=0, lt=1)
+    """Decay of a moving average of the weights, which is then what is scored and saved."""
+    phases: list[Phase] = []
+    """Run one after another, each with its own data, batch size and schedule."""
+    checkpoint_every: int = Field(200, ge=1)
+    """Steps between checkpoints."""
+    best_metric: str | None = None
+    """The validation metric that chooses the final weights. Default: the last step's."""
+    keep_best: int = Field(1, ge=1)
+    """Checkpoints kept for their `best_metric`, beside the latest two."""
+    early_stopping: int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row without a better `best_metric`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("betas must be at least 0 and below 1")
+        if not self.best_metric and (self.early_stopping or self.keep_best > 1):
+            raise ValueError("early_stopping and keep_best need best_metric")
+        if any(phase.min_lr > phase.lr for phase in self.by_phase()):
+            raise ValueError("min_lr is above lr")
+        return self
+
+    def by_phase(self) -> list["TrainSettings"]:
+        """These settings as each phase changes them."""
+        changed = []
+        for phase in self.phases or [Phase()]:
+            given = phase.model_dump(exclude={"sources"}, exclude_none=True)
+            for key, rival in (("epochs", "max_steps"), ("warmup_ratio", "warmup_steps")):
+                if key in given:
+                    given.setdefault(rival, None)
+            changed.append(self.model_copy(update=given))
+        return changed
+
+
+class EvalSettings(Settings):
+    every: int | None = Field(None, ge=1)
+    """Steps between evaluations. Default: at the end of each epoch."""
+    before: bool = True
+    """Score the model before it trains."""
+    generate: bool = True
+    """Predict and score answers. Without it there is only the loss, which is much faster for long answers."""
+    max_new_tokens: int = Field(128, ge=1)
+    """Most tokens in a generated answer."""
+    max_samples: int | None = Field(None, ge=1)
+    """Score only this many validation samples, the same ones each time."""
+
+
+class ScaleSettings(Settings):
+    workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
+    """Training processes, one a GPU; or `[min, max]`, to follow what the cluster has."""
+    device: Device | Literal["auto"] = "auto"
+    """`auto` takes GPUs if Ray has any. Say `gpu` where they are yet to be scaled up."""
+    cpus_per_worker: int | None = Field(None, ge=1)
+    """Default: an even share of this machine's cores; on a cluster, 1."""
+    zero: Literal[0, 1, 2, 3] | None = None
+    """The ZeRO stage. Default: 2; 0 with 8-bit AdamW; 3 with offloaded parameters."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in CPU memory."""
+    offload_parameters: bool = False
+    """Keep the weights in CPU memory too."""
+    deepspeed: dict[str, Any] | None = None
+    """Your own DeepSpeed JSON file. Its `auto` values come from the recipe."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass. Default: 1,024 on a CPU; on a GPU, from its memory."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    loaders: int | None = Field(None, ge=1)
+    """Ray Data tasks that make each worker's batches. Default: 1 on a CPU, 2 on a GPU."""
+    max_restarts: int = Field(3, ge=0)
+    """Times that failed workers are restarted. Preemptions do not count."""
+
+    @field_validator("deepspeed", mode="before")
+    @classmethod
+    def _read_file(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            return value
+        if not storage.exists(path := resolve_path(value, info)):
+            raise ValueError(f"there is no file {path}")
+        return json.loads(read_text(path))
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.fewest > self.most:
+            raise ValueError("workers must be [min, max], with min no larger than max")
+        return self
+
+    @property
+    def fewest(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[0]
+
+    @property
+    def most(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[1]
