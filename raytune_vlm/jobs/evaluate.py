@@ -27,9 +27,9 @@ def trained_recipe(run: str | os.PathLike[str]) -> tuple[Recipe, str]:
     if (result := folder.result() or {}).get("status") != "finished":
         raise UserError(f"{run} has not finished; run its command again to resume it")
     tree = load_recipe(folder.path("best.yaml" if "trials" in result else "recipe.yaml")).to_dict()
-    if result["weights"] == "adapter" and (earlier := tree["model"]["init_from"]):
-        if storage.exists(storage.join(earlier, "model")):  # the adapter belongs on that run's whole model
-            tree["model"]["name"] = storage.join(earlier, "model")
+    earlier = tree["model"]["init_from"]
+    if result["weights"] == "adapter" and earlier and storage.exists(storage.join(earlier, "model")):
+        tree["model"]["name"] = storage.join(earlier, "model")  # the adapter belongs on that run's whole model
     tree["model"]["init_from"] = folder.uri
     return load_recipe(tree), folder.path(result["weights"])
 

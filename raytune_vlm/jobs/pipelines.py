@@ -13,7 +13,7 @@ from safetensors.numpy import load, save
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.errors import RunError, UserError
-from raytune_vlm.jobs.runtime import Runtime, cores, data_context
+from raytune_vlm.jobs.runtime import Runtime, cores, data_context, model_environment
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.protocol import Placement, Step, Task
 from raytune_vlm.tasks.reading import Reading
@@ -95,6 +95,7 @@ def on_pool(runtime: Runtime, size: int, task: Task, precision: Precision, *more
         "fn_constructor_args": (task, precision, wanted["CPU"], *more),
         "num_cpus": wanted["CPU"],
         "num_gpus": wanted.get("GPU", 0),
+        "runtime_env": model_environment(),
     }
 
 

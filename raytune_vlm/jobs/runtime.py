@@ -2,6 +2,7 @@
 
 import glob
 import os
+import secrets
 import site
 import socket
 import sys
@@ -24,16 +25,22 @@ OFFLINE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # nothing can send a private instance a notice
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
+_TOKEN = secrets.token_hex(32)  # one a process, because Ray keeps the first it reads
 _WORKER_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
-    # glibc otherwise hands each large tensor back to the kernel, and every step pays to fault it in again.
+}
+# glibc otherwise hands each large tensor back to the kernel, and every step pays to fault it in again.
+ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 
@@ -100,6 +107,8 @@ class Runtime:
         variables["HOME"] = os.path.expanduser("~")
         # Ray's sockets live in its folder, and a socket's path is limited to about 100 characters.
         logs = {"_temp_dir": scratch} if len(scratch) < 36 and "RAY_TMPDIR" not in os.environ else {}
+        if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():  # Ray would look in two different homes
+            self._stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         self._stack.callback(ray.shutdown)
         with environment({"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase()}):
             ray.init(
@@ -199,6 +208,11 @@ def _autoscales() -> bool:
 
 def _already_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def model_environment() -> dict[str, Any]:
+    """The runtime environment of a process that runs a model."""
+    return {"env_vars": {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}}
 
 
 def cores() -> int:

@@ -18,6 +18,7 @@ from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.mailbox import Mailbox
 from raytune_vlm.jobs.pipelines import stream_steps
+from raytune_vlm.jobs.runtime import model_environment
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.training.journal import Sink
 
@@ -101,6 +102,7 @@ def fit(
                 name=uuid.uuid4().hex[:12],
                 storage_path=path,
                 storage_filesystem=filesystem,
+                worker_runtime_env=model_environment(),
                 failure_config=ray.train.FailureConfig(max_failures=work.scale.max_restarts),
             ),
         )

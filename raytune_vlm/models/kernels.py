@@ -43,6 +43,35 @@ def fuse_lora(model: Any) -> None:
             layer.forward = functools.partial(_fused_forward, layer)
 
 
+class _FrozenNorm(torch.autograd.Function):
+    """RMSNorm with a frozen fp32 weight, for the CPU, where PyTorch has no fused kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, eps: float) -> torch.Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        x, weight, scale = ctx.saved_tensors
+        grad = grad * weight
+        along = torch.linalg.vecdot(grad, x)[..., None].mul_(scale.square()).div_(-x.shape[-1])
+        return grad.addcmul_(x, along).mul_(scale), None, None
+
+
+def _norm(module: Any, x: torch.Tensor) -> torch.Tensor:
+    if x.device.type == "cpu" and x.dtype == torch.float32 and not module.weight.requires_grad:
+        return _FrozenNorm.apply(x, module.weight, module.variance_epsilon)
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
+
+
+def fuse_norms(decoder: Any) -> None:
+    for layer in decoder.layers:
+        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+            module.forward = functools.partial(_norm, module)
+
+
 class OnlyAtLabels:
     """Runs a per-token module at chosen places only. The last MLP's output matters nowhere else."""
 

@@ -85,8 +85,8 @@ class FastSettings(Settings):
     """Lay samples end to end instead of padding them."""
     label_logits: bool = True
     """Run the last MLP and the output head only where there are labels."""
-    fused_lora: bool = True
-    """Add LoRA's update inside the matrix product, rather than in separate passes."""
+    fused_layers: bool = True
+    """Compute LoRA's update inside the matrix product, and RMSNorm in fewer passes."""
     liger: bool = False
     """Use Liger's RMSNorm and SwiGLU kernels. Needs a GPU and the `liger` extra."""
     compile: bool = False

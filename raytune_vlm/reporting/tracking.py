@@ -10,6 +10,7 @@ from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import Sink
 
+_FIRST_SECONDS = 30  # importing a tracker would slow the workers' start
 _POLL_SECONDS = 10
 _LAST_TRIES = 4
 
@@ -37,6 +38,7 @@ class Follower:
         self._thread.start()
 
     def _follow(self) -> None:
+        self._done.wait(_FIRST_SECONDS - _POLL_SECONDS)
         while not self._done.wait(_POLL_SECONDS):
             self._deliver()
 
@@ -55,10 +57,11 @@ class Follower:
 
     def _deliver_run(self, tracker: Tracker, folder: RunFolder) -> None:
         result = folder.result()
-        if not (result and self._closed.get((tracker.name, folder.uri)) == result) and (record := folder.record()):
-            if storage.exists(folder.path("recipe.yaml")):
-                tracker.sync(folder, record, result)
-                self._closed[tracker.name, folder.uri] = result
+        if result and self._closed.get((tracker.name, folder.uri)) == result:
+            return
+        if (record := folder.record()) and storage.exists(folder.path("recipe.yaml")):
+            tracker.sync(folder, record, result)
+            self._closed[tracker.name, folder.uri] = result
 
     def finish(self) -> dict[str, Any]:
         """Deliver the rest, and return what result.json says of tracking."""

@@ -119,6 +119,9 @@ class State:
 
     def start(self, weights: Mapping[str, torch.Tensor]) -> None:
         """Forget the priming step, and begin from these weights."""
+        if self._zero in (1, 2):  # these link state to parameters after the first group's step, missing the others
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
         self.set_counters({"updates": 0})
         self.set_weights(weights)
         self.set_weights(weights if self._decay else {}, "ema")

@@ -34,9 +34,9 @@ class ChatModel(TaskModel):
         self.encoder_trains = any(part in self.parts for part in self.family.towers)
         self.output_name = "adapter" if task.lora.rank else "model"
         if placement.checkpointing:
-            self.net.gradient_checkpointing_enable({"use_reentrant": False})
+            self.net.activation_checkpointing_enable({"use_reentrant": False})
             self.net.disable_input_require_grads()  # or frozen layers below the first trained one run backward too
-        if task.fast.fused_lora and not placement.sharded and not task.lora.dropout:
+        if task.fast.fused_layers and not placement.sharded and not task.lora.dropout:
             kernels.fuse_lora(self.net)
         self.eager = task.model.attention == "eager"
         self.flash = task.model.attention in ("auto", "flash") and attention.flash_runs(placement.device, self.dtype)
@@ -44,6 +44,8 @@ class ChatModel(TaskModel):
             raise UserError("model.attention: flash needs an Ampere or later GPU, and bf16 or fp16")
         if not task.plain:
             self._stock_attention = self.decoder.config._attn_implementation
+            if task.fast.fused_layers and not placement.sharded and not task.fast.compile:
+                kernels.fuse_norms(self.decoder)
             if task.fast.liger:
                 kernels.use_liger(self.decoder)
             if task.fast.compile:

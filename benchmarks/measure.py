@@ -1,0 +1,71 @@
+"""Runs a command and measures it, together with every process it starts."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from raytune_vlm.training.journal import read_metrics
+
+
+@dataclass
+class Measured:
+    started: float
+    seconds: float
+    peak_gb: float  # proportional set size, so that shared libraries count once
+    driver_gb: float
+    output: str
+
+
+def run(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> Measured:
+    started, peak, driver = time.time(), 0, 0
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, env={**os.environ, **(environment or {})}
+    )
+    watched = psutil.Process(process.pid)
+    while True:
+        try:
+            output = process.communicate(timeout=5)[0]  # reading memory maps takes CPU from what is measured
+            break
+        except subprocess.TimeoutExpired:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_full_info().pss for p in [watched, *watched.children(recursive=True)]))
+                driver = max(driver, watched.memory_info().rss)
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{output}")
+    return Measured(started, time.time() - started, peak / 1e9, driver / 1e9, output)
+
+
+def run_verb(verb: str, recipe: Mapping[str, Any], folder: Path, *overrides: str) -> tuple[Measured, dict[str, Any]]:
+    """Run the command on a recipe whose output is `folder`, and return its result.json too."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    file = folder.with_suffix(".yaml")
+    file.write_text(yaml.safe_dump({**recipe, "output": str(folder)}))
+    measured = run([sys.executable, "-m", "raytune_vlm", verb, file, *overrides])
+    return measured, json.loads((folder / "result.json").read_text())
+
+
+def steps_of(folder: Path) -> list[dict[str, Any]]:
+    return [line for line in read_metrics(str(folder)) if "loss" in line]
+
+
+def report(name: str, figures: Mapping[str, Any]) -> None:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+    print(json.dumps({"benchmark": name, **rounded}), flush=True)
+
+
+def describe_machine() -> None:
+    report(
+        "machine",
+        {"cores": psutil.cpu_count(), "memory_gb": psutil.virtual_memory().total / 1e9, "arch": platform.machine()},
+    )

@@ -1,0 +1,166 @@
+"""Runs the real loop on real DeepSpeed in this process, without Ray; and the command in another."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import yaml
+from safetensors.torch import load_file
+
+from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.shards import ShardImages
+from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.runtime import Runtime
+from raytune_vlm.jobs.work import Work
+from raytune_vlm.recipe import load_recipe
+from raytune_vlm.tasks.protocol import Placement
+from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.journal import read_metrics
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = torch.cuda.is_available()  # `make test` hides any GPU; `make test-gpu` does not
+
+
+class Laptop(Runtime):
+    """Knows its device without starting Ray."""
+
+    def device(self):
+        return "gpu" if self.scale.device == "gpu" else "cpu"
+
+
+def device_of(ready):
+    return torch.device("cuda:0" if ready.layout().device == "gpu" else "cpu")
+
+
+def ready_for(recipe, *overrides, sink=lambda event: None):
+    loaded = load_recipe(recipe, overrides)
+    ready = Preparation(loaded, Laptop(loaded.scale), sink, use_ray=False)
+    ready.read()
+    return ready
+
+
+def cache_features(ready):
+    precision = ready.layout().precision
+    store = FeatureStore.of(ready.recipe.data.cache, ready.task.encoder_key(precision))
+    missing = [s for sets in ready.sets.values() for one in sets for s in one.shards if not store.covers(s)]
+    if missing and ready.recipe.fast.features and not ready.task.why_not_frozen():
+        encode = ready.task.build_encoder(Placement(device_of(ready), precision))
+        for shard in missing:
+            images = ShardImages(shard.uri)
+            pixels = [ready.task.pixels(images.read(key)) for key in images.keys]
+            for key, features in zip(images.keys, encode(pixels), strict=True):
+                store.put(key, features)
+            store.mark_covered(shard)
+    ready.encode(ready.visits())
+
+
+def join_group(folder, rank=0, world=1):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if ON_GPU else "gloo", f"file://{folder}/group", rank=rank, world_size=world)
+
+
+@dataclass
+class Run:
+    folder: Path
+    result: dict
+    events: list = None
+    loop: object = None
+
+    def lines(self, key="loss"):
+        return [line for line in read_metrics(str(self.folder)) if key in line]
+
+    def curve(self, key="loss"):
+        return [line[key] for line in self.lines(key)]
+
+    def weights(self):
+        return load_file(next((self.folder / self.result["weights"]).glob("*.safetensors")))
+
+    def predictions(self):
+        return [json.loads(line) for line in (self.folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def make_loop(recipe, *overrides, events=None, **hooks):
+    sink = (events if events is not None else []).append
+    ready = ready_for(recipe, *overrides, sink=sink)
+    ready.accept()
+    cache_features(ready)
+    folder = RunFolder(ready.recipe.output)
+    if dist.get_rank() == 0:
+        folder.begin(ready.recipe.identity(), ready.inputs(), ready.recipe.to_yaml())
+    return Work.of(ready).loop(device_of(ready), sink, **hooks)
+
+
+def fit(recipe, *overrides, **hooks):
+    """Into a new folder, unless an override names one."""
+    events = []
+    fresh = f"output={recipe['output']}-{uuid.uuid4().hex[:8]}"
+    loop = make_loop(recipe, fresh, *overrides, events=events, **hooks)
+    result = loop.fit()
+    if dist.get_rank() == 0:
+        RunFolder(loop.run).write_result(result)
+    return Run(Path(loop.run), result, events, loop)
+
+
+def read_run(folder):
+    return Run(Path(folder), json.loads((Path(folder) / "result.json").read_text()))
+
+
+def stop_at(step):
+    """A signal that stops a fresh run once it has taken this many steps."""
+    from raytune_vlm.training.loop import Signal
+
+    calls = iter(range(10**6))
+    return lambda: Signal.STOP if next(calls) == step else Signal.NONE
+
+
+def on_two_ranks(folder, jobs):
+    """Each job is a recipe, its overrides (with an output) and the step to stop at, or None."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    for recipe, overrides, _ in jobs:
+        cache_features(ready_for(recipe, *overrides))
+    command = [sys.executable, "-m", "tests.harness", str(folder)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in (0, 1)]
+    try:
+        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def write_recipe(recipe, path):
+    path.write_text(yaml.safe_dump(recipe))
+    return str(path)
+
+
+def start_command(*arguments, **options):
+    command = [sys.executable, "-m", "raytune_vlm", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finish(process, status=0, timeout=300):
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    assert "Traceback" not in output
+    return output
+
+
+def command(*arguments, status=0, **options):
+    return finish(start_command(*arguments, **options), status)
+
+
+if __name__ == "__main__":
+    join_group(sys.argv[1], int(sys.argv[2]), 2)
+    for recipe, overrides, stop in json.loads(Path(sys.argv[1], "jobs.json").read_text()):
+        fit(recipe, *overrides, **({"signal": stop_at(stop)} if stop else {}))
+    dist.destroy_process_group()
