@@ -11,6 +11,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
+    PYTHONPATH=str(Path(__file__).parents[1]),
     PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
 )
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):

@@ -57,8 +57,8 @@ def test_each_fast_path_can_be_switched_off(recipe_for, plain, kind, off):
 @pytest.mark.parametrize(
     "layout",
     [
-        "scale.zero=0",
         "scale.zero=1",
+        "scale.zero=2",
         "scale.zero=3",
         "scale.micro_batch_tokens=1",
         "scale.micro_batch_tokens=150",

@@ -2,6 +2,7 @@
 
 It knows nothing of workers, and any step is found without visiting those before it. Each source is an endless
 stream of passes; a pass shuffles the shards, then the samples within each window of shards.
+Random numbers come from RandomState, the one generator whose output NumPy promises never to change.
 """
 
 import bisect
@@ -110,7 +111,7 @@ class Plan:
         shards = self.sets[source].shards
         order = list(range(len(shards)))
         if self.courses[phase].shuffle:
-            np.random.default_rng([self.seed, phase, source, lap, 0]).shuffle(order)
+            np.random.RandomState([self.seed, phase, source, lap, 0]).shuffle(order)
         windows = [order[at : at + WINDOW_SHARDS] for at in range(0, len(order), WINDOW_SHARDS)]
         return windows, [0, *itertools.accumulate(sum(shards[at].count for at in window) for window in windows)]
 
@@ -124,10 +125,10 @@ class Plan:
             rows, table = shard.rows(), read_rows(shard.uri, ["group", "size", "shared"])
             parts.append(np.stack([np.full(len(rows), at), rows, *(c.to_numpy()[rows] for c in table.columns)], 1))
         index = np.concatenate(parts)
-        rng = np.random.default_rng([self.seed, phase, source, lap, window + 1])
+        rng = np.random.RandomState([self.seed, phase, source, lap, window + 1])
         if course.shuffle:
             count = len(index)
-            index = index[rng.integers(count, size=count) if course.replacement else rng.permutation(count)]
+            index = index[rng.randint(count, size=count) if course.replacement else rng.permutation(count)]
         members: dict[int, list[int]] = {}
         for place, group in enumerate(index[:, 2].tolist()):
             members.setdefault(group, []).append(place)

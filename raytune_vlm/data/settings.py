@@ -44,7 +44,7 @@ class DataSettings(Settings, Generic[SourceT]):
     """Sources scored once, with the final weights."""
     validation_share: float = Field(0, ge=0, lt=1)
     """Share of the training images (or prompts, in text) held out for validation, with all their records."""
-    split_seed: int = Field(0, ge=0)
+    split_seed: int = Field(0, ge=0, lt=2**32)
     """Chooses the held-out share. It is apart from `train.seed` so that seeds are compared on one split."""
     max_rejected: float = Field(0.01, ge=0, le=1)
     """Share of a source's records that may be unusable before the job stops."""

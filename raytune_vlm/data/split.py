@@ -28,7 +28,7 @@ def hold_out(sets: Sequence[SampleSet], share: float, seed: int) -> tuple[list[S
     count, component = connected_components(coo_array((np.ones(len(edges[0]), bool), edges), (len(known),) * 2))
     if count < 2:
         raise UserError("data.validation_share: all records share an image or a prompt, so none can be held out")
-    held = np.random.default_rng(seed).permutation(count) < min(max(round(share * count), 1), count - 1)
+    held = np.random.RandomState(seed).permutation(count) < min(max(round(share * count), 1), count - 1)
     masks = {s.uri: held[component[np.searchsorted(known, start)]] for s, start in zip(shards, starts, strict=True)}
 
     def side(one: SampleSet, wanted: bool) -> SampleSet:

@@ -18,7 +18,7 @@ lora: {rank: 8, alpha: 16}
 data:
   train: [{path: data/train.json, format: llava, images: data/images}]
   validation: [{path: data/validation.json, format: llava, images: data/images}]
-train: {epochs: 3, global_batch_size: 8, lr: 1e-3}
+train: {epochs: 2, global_batch_size: 8, lr: 1e-3}
 eval: {max_new_tokens: 12}
 output: run
 """

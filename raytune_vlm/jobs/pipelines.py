@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,9 @@ from raytune_vlm.training.journal import Sink
 
 READ_AHEAD = 16  # steps in one dataset; a worker holds at most two
 _IMAGES_A_TASK = 32
+_HOLD_SECONDS = 300
 _makers: dict[str, StepMaker] = {}
+_held: list[tuple[float, Any]] = []
 
 
 def numbered(numbers: Sequence[int], blocks: int | None = None) -> Any:
@@ -152,6 +155,12 @@ def _kept(key: str, shared: Any) -> StepMaker:
         for old in list(_makers)[:-3]:
             del _makers[old]
         _makers[key] = ray.get(shared)
+    # Ray ends a process that idles for a second unless it owns an object, and a new one imports for several.
+    if not _held or _held[-1][0] < time.monotonic() - _HOLD_SECONDS / 4:
+        _held.append((time.monotonic(), ray.put(None)))
+        release = threading.Timer(_HOLD_SECONDS, _held.pop, [0])
+        release.daemon = True
+        release.start()
     return _makers[key]
 
 

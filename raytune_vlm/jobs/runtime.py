@@ -25,9 +25,19 @@ OFFLINE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # nothing can send a private instance a notice
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+# Nobody reads a private instance's metrics or sends it a notice, and on a laptop they take cores from training.
+_IDLE_RAY = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 _TOKEN = secrets.token_hex(32)  # one a process, because Ray keeps the first it reads
 _WORKER_DEFAULTS = {
@@ -74,7 +84,9 @@ class Runtime:
         self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(environment({"HF_HUB_DISABLE_TELEMETRY": "1", **(OFFLINE_RAY if self.local else {})}))
+        self._stack.enter_context(
+            environment({"HF_HUB_DISABLE_TELEMETRY": "1", **(OFFLINE_RAY | _IDLE_RAY if self.local else {})})
+        )
         return self
 
     def __exit__(self, *error: Any) -> None:

@@ -49,6 +49,13 @@ class _OneMachine(TorchConfig):
         return _FileBackend
 
 
+class _Alone(TorchTrainer):
+    """For the only run of a private instance, which needs no process to free its workers if its driver dies."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        return [one for one in super()._create_default_callbacks() if "PlacementGroupCleaner" not in type(one).__name__]
+
+
 def _worker(config: dict[str, Any]) -> None:
     import torch
 
@@ -87,11 +94,12 @@ def fit(
     work: Work, resources: dict[str, float], one_machine: bool, sink: Sink, stop: threading.Event
 ) -> dict[str, Any]:
     """Train until the loop returns, restarting workers that die. Setting `stop` checkpoints and ends it early."""
+    alone = one_machine and ray.get_runtime_context().get_actor_id() is None  # a sweep's trials are actors
     mailbox = ray.remote(num_cpus=0, label_selector=_here())(Mailbox).remote()
     with tempfile.TemporaryDirectory() as scratch:
         # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
         filesystem, path = storage.locate(scratch if one_machine else storage.join(work.output, "ray"))
-        trainer = TorchTrainer(
+        trainer = (_Alone if alone else TorchTrainer)(
             _worker,
             train_loop_config={"work": work, "mailbox": mailbox, "threads": int(resources["CPU"])},
             torch_config=_OneMachine(folder=scratch) if one_machine else None,

@@ -1,10 +1,12 @@
 """Faster ways to compute the same layers. None of them changes a parameter or its name."""
 
 import functools
+import platform
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from transformers.activations import GELUTanh
 
 from raytune_vlm.errors import UserError
 
@@ -70,6 +72,24 @@ def fuse_norms(decoder: Any) -> None:
     for layer in decoder.layers:
         for module in (layer.input_layernorm, layer.post_attention_layernorm):
             module.forward = functools.partial(_norm, module)
+
+
+def pack_frozen_tower(tower: Any) -> None:
+    """For an fp32 tower on the CPU that no gradient passes through: oneDNN, with bias and GELU inside the product."""
+    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
+        return
+
+    def pack(linear: Any, after: str = "none", algorithm: str = "") -> None:
+        weight = functools.cache(lambda: torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 1024))
+        linear.forward = lambda x: torch.ops.mkldnn._linear_pointwise(x, weight(), linear.bias, after, [], algorithm)
+
+    for module in tower.modules():
+        if type(module) is torch.nn.Linear:
+            pack(module)
+    for module in list(tower.modules()):
+        if type(getattr(module, "activation_fn", None)) is GELUTanh:
+            pack(module.fc1, "gelu", "tanh")
+            module.activation_fn = torch.nn.Identity()
 
 
 class OnlyAtLabels:

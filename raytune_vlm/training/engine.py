@@ -35,6 +35,7 @@ class Engine:
             self.optimizer.register_step_pre_hook(self._clip)
         self.deepspeed = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=layout.config)[0]
         self.state = State(self.deepspeed, self.optimizer, layout.zero, train.ema)
+        self.deepspeed.train()
         self._prime()
 
     def _build(self, placement: Placement) -> TaskModel:
@@ -85,10 +86,10 @@ class Engine:
     def step(
         self, batches: Sequence[Batch], shares: Mapping[str, float], request: Request, lr: float, phase: TrainSettings
     ) -> tuple[torch.Tensor, Any]:
-        """One optimizer step. `shares` multiply each term's sum. Returns this rank's part of each term, and the norm."""
+        """`shares` multiply each term's sum. Returns this rank's part of each term, and the gradient's norm."""
         for group in self.optimizer.param_groups:
             group.update(lr=lr, eps=phase.eps, weight_decay=phase.weight_decay * group["decays"])
-        if not self.deepspeed.training:
+        if not self.model.training:
             self.deepspeed.train()
         world = torch.distributed.get_world_size()
         totals = torch.zeros(len(self.task.terms), device=self.model.placement.device)

@@ -54,7 +54,8 @@ def settle(
     automatic: Precision = "fp32" if device == "cpu" else "bf16" if has_bf16 else "fp16"
     precision = automatic if train.precision == "auto" else train.precision
     eight_bit = train.optimizer == "adamw_8bit"
-    zero = scale.zero if scale.zero is not None else 3 if scale.offload_parameters else 0 if eight_bit else 2
+    unsharded = eight_bit or (scale.most == 1 and device == "cpu" and not scale.offload_optimizer)
+    zero = scale.zero if scale.zero is not None else 3 if scale.offload_parameters else 0 if unsharded else 2
     refusals = {
         "scale.offload_parameters needs scale.zero 3": scale.offload_parameters and zero != 3,
         "scale.offload_optimizer needs scale.zero 1, 2 or 3": scale.offload_optimizer and zero == 0,

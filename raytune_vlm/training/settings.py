@@ -46,7 +46,7 @@ class TrainSettings(Settings):
     """Samples in an optimizer step, over all workers."""
     group_size: int = Field(8, ge=1)
     """Most samples of one image (or one prompt) that are put into the same step, to share a prefix."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(0, ge=0, lt=2**32)
     """Decides the order of samples, LoRA's start and dropout."""
     lr: float = Field(2e-4, gt=0)
     """The peak learning rate."""
@@ -126,7 +126,7 @@ class ScaleSettings(Settings):
     cpus_per_worker: int | None = Field(None, ge=1)
     """Default: an even share of this machine's cores; on a cluster, 1."""
     zero: Literal[0, 1, 2, 3] | None = None
-    """The ZeRO stage. Default: 2; 0 with 8-bit AdamW; 3 with offloaded parameters."""
+    """The ZeRO stage. Default: 2; 0 on one CPU worker or with 8-bit AdamW; 3 with offloaded parameters."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in CPU memory."""
     offload_parameters: bool = False

@@ -20,7 +20,8 @@ class Collator:
     padded: bool
 
     def __call__(self, samples: Sequence[Sample], budget: int) -> list[Batch]:
-        tokens = [np.array(sample.row["tokens"], np.int64) for sample in samples]
+        # An answer's last token is a target only: nothing is predicted from it.
+        tokens = [np.array(s.row["tokens"][: -1 if s.row["labelled"][-1] else None], np.int64) for s in samples]
         if self.padded:
             packs = _rows([len(ids) for ids in tokens], budget)
         else:
@@ -39,7 +40,7 @@ class Collator:
             ids[path], places[:, path] = np.maximum(tokens[member], 0), position
             labelled = np.flatnonzero(row["labelled"])
             label_at.append(path[labelled - 1])  # a token is predicted at the place before it
-            label_ids.append(tokens[member][labelled])
+            label_ids.append(np.array(row["tokens"], np.int64)[labelled])
             last_prompt.append(path[row["prompt_length"] - 1])
         height = len(rows) if self.padded else 1
         arrays = {

@@ -6,14 +6,21 @@ from typing import Any
 import torch
 
 from raytune_vlm.models.families import Family
+from raytune_vlm.models.kernels import pack_frozen_tower
 from raytune_vlm.tasks.chat.collate import join_pixels
-from raytune_vlm.tasks.protocol import Arrays
+from raytune_vlm.tasks.protocol import Arrays, Placement
 
 
 def encode(model: Any, family: Family, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """[tokens, width] for all the images, in one call of the tower."""
     features = model.model.get_image_features(**{name: inputs[name] for name in family.pixel_inputs}, return_dict=True)
     return torch.cat(list(features.pooler_output))
+
+
+def speed_up_tower(model: Any, family: Family, placement: Placement) -> None:
+    """The tower must be frozen."""
+    if family.towers and placement.device.type == "cpu" and placement.precision == "fp32" and not placement.sharded:
+        pack_frozen_tower(model.get_submodule(family.towers["vision"]))
 
 
 class FrozenEncoder:

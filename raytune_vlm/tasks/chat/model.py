@@ -13,7 +13,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.models import attention, kernels, losses, saving, tuning
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.loading import DTYPES, load_model
-from raytune_vlm.tasks.chat.encoder import encode
+from raytune_vlm.tasks.chat.encoder import encode, speed_up_tower
 from raytune_vlm.tasks.chat.generate import continue_pack, continue_rows
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement
@@ -38,6 +38,8 @@ class ChatModel(TaskModel):
             self.net.disable_input_require_grads()  # or frozen layers below the first trained one run backward too
         if task.fast.fused_layers and not placement.sharded and not task.lora.dropout:
             kernels.fuse_lora(self.net)
+        if task.fast.fused_layers and not self.encoder_trains:
+            speed_up_tower(self.net, self.family, placement)
         self.eager = task.model.attention == "eager"
         self.flash = task.model.attention in ("auto", "flash") and attention.flash_runs(placement.device, self.dtype)
         if task.model.attention == "flash" and not self.flash:

@@ -155,7 +155,7 @@ class ChatTask(Task):
         return Collator(self.family, self.pixels, share, mix, padded)(samples, budget)
 
     def filler(self) -> Batch:
-        row = {"tokens": [0, 0], "labelled": [False, True], "prompt_length": 1, "grids": [], "images": [], "group": 0}
+        row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}
         (batch,) = self.collate([Sample(row, (), lambda key: b"")], budget=2, training=False)
         return replace(batch, weights={}, members=[], tokens=0)
 
@@ -183,10 +183,12 @@ class ChatTask(Task):
 
     def build_encoder(self, placement: Placement) -> Callable[[Sequence[Arrays]], list[Arrays]]:
         from raytune_vlm.models.loading import load_model
-        from raytune_vlm.tasks.chat.encoder import FrozenEncoder
+        from raytune_vlm.tasks.chat.encoder import FrozenEncoder, speed_up_tower
 
         settings = self.model.model_copy(update={"quantization": None})  # towers are never quantised
         model = load_model(self.files, settings, placement.precision, placement.device)
+        if self.fast.fused_layers:
+            speed_up_tower(model.requires_grad_(False), self.family, placement)
         return FrozenEncoder(model, self.family, placement.device)
 
     def export(self, weights: str, folder: str, merge: bool) -> float:
