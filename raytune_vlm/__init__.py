@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.demo import demo
     from raytune_vlm.jobs.evaluate import evaluate, predict
     from raytune_vlm.jobs.export import export
+    from raytune_vlm.jobs.kuberay import kuberay
     from raytune_vlm.jobs.prepare import check, prepare
     from raytune_vlm.jobs.train import train
+    from raytune_vlm.jobs.tune import tune
     from raytune_vlm.recipe import Recipe, load_recipe
 
 __all__ = [
@@ -20,10 +22,12 @@ __all__ = [
     "demo",
     "evaluate",
     "export",
+    "kuberay",
     "load_recipe",
     "predict",
     "prepare",
     "train",
+    "tune",
 ]
 
 _HOMES = {

@@ -52,6 +52,12 @@ def train(recipe: Recipe, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def tune(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Sweep the recipe's `tune.space`. Run again, it resumes."""
+    _exit_unless_finished(api.tune(recipe, overrides or ()))
+
+
+@app.command()
 def evaluate(
     run: Run,
     overrides: Overrides = None,
@@ -80,9 +86,23 @@ def export(
     run: Annotated[str, typer.Argument(help="A finished run's folder.")],
     out: Annotated[str, typer.Argument(help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the base model.")] = False,
+    register: Annotated[
+        str | None, typer.Option(help="Also log it to MLflow, and register it under this name.")
+    ] = None,
 ) -> None:
     """Write a folder that plain transformers and PEFT load, and check its logits."""
-    api.export(run, out, merge=merge)
+    api.export(run, out, merge=merge, register=register)
+
+
+@app.command()
+def kuberay(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    image: Annotated[str | None, typer.Option(help="Built from cluster/Dockerfile. Default: raytune-vlm:gpu.")] = None,
+    name: Annotated[str | None, typer.Option(help="The RayJob's name. Default: the output folder's.")] = None,
+) -> None:
+    """Print a RayJob sized from the recipe. It sweeps if the recipe has a `tune.space`, and otherwise trains."""
+    print(api.kuberay(recipe, overrides or (), image=image, name=name), end="")
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.reporting.settings import TrackingSettings
+from raytune_vlm.search import TuneSettings
 from raytune_vlm.settings import Location, Settings, apply_overrides, assign, explain, flatten, parse_yaml, suggest
 from raytune_vlm.tasks.protocol import Direction, Task
 from raytune_vlm.tasks.registry import find_task
@@ -24,8 +25,9 @@ from raytune_vlm.training.schedule import shares_of
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
 
 _SECRET = re.compile(r"(^|_)(token|password|secret|api_key)$", re.IGNORECASE)
+_PATH = re.compile(r"output|data\.cache|model\.(name|init_from)|data\.\w+\.\d+\.(path|images)")
 _NOT_IDENTITY = re.compile(
-    r"(scale|tracking|output|data\.cache|model\.(name|revision|init_from)|data\.\w+\.\d+\.(path|images))(\.|$)"
+    rf"({_PATH.pattern}|scale|tracking|model\.revision|tune\.(trials|concurrency|time_limit))(\.|$)"
 )
 
 
@@ -41,6 +43,7 @@ class Recipe(Settings):
     eval: EvalSettings = EvalSettings()
     fast: FastSettings = FastSettings()
     scale: ScaleSettings = ScaleSettings()
+    tune: TuneSettings = TuneSettings()
     tracking: TrackingSettings = TrackingSettings()
     output: Location = Field("runs/run", validate_default=True)
     """The run's folder. Default: `runs/` and the recipe's name, in the working directory."""
@@ -75,15 +78,31 @@ class Recipe(Settings):
         kind = find_task(self.task)
         return kind(self.model, self.lora, self.fast, getattr(self, kind.name))
 
+    def with_params(self, params: Mapping[str, Any]) -> "Recipe":
+        """A trial's recipe: these dotted keys set, and nothing left to search."""
+        tree = {**self.to_dict(), "tune": {}}
+        for key, value in params.items():
+            assign(tree, key, value)
+        return load_recipe(tree)
+
+    def variants(self) -> list["Recipe"]:
+        """A recipe for each value listed in the search space."""
+        return [self.with_params({key: value}) for key, values in self.tune.space.items() for value in values.listed]
+
+    def paths(self) -> dict[str, str]:
+        """Every file and folder that the recipe names, by dotted key."""
+        named = {key: value for key, value in flatten(self.to_dict()) if value and _PATH.fullmatch(key)}
+        return {key: path for key, path in named.items() if path.startswith("/") or "://" in path}
+
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
 
-    def identity(self, changed_only: bool = False) -> dict[str, Any]:
-        """The settings that decide a run's result, by dotted key."""
-        tree = self.model_dump(mode="json", exclude_defaults=changed_only)
+    def identity(self, changed_only: bool = False, sweep: bool = False) -> dict[str, Any]:
+        """The settings that decide the result of a run, or of a sweep, by dotted key."""
+        tree = self.model_dump(mode="json", exclude_defaults=changed_only, exclude=None if sweep else {"tune"})
         return {key: value for key, value in flatten(tree) if not _NOT_IDENTITY.match(key)}
 
 
@@ -96,7 +115,7 @@ def recipe_type(task: str) -> type[Recipe]:
     sections: dict[str, Any] = {
         "model": (kind.Model, ...),
         "data": (DataSettings[kind.Source], ...),  # type: ignore[name-defined]
-        kind.name: (kind.Options, Field(default_factory=kind.Options)),
+        kind.name: (kind.Options, Field({}, validate_default=True)),
     }
     return create_model("Recipe", __base__=Recipe, **sections)
 
@@ -129,7 +148,32 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
                 raise UserError(f"{key} is {given[key]}, but scale.deepspeed makes it {value}")
             assign(tree, key, value)
         loaded = _validate(tree, base)
-    return loaded
+    return _with_checked_space(loaded, tree, base) if loaded.tune.space else loaded
+
+
+def _with_checked_space(recipe: Recipe, tree: dict[str, Any], base: str) -> Recipe:
+    """Try each listed value and each bound in its key. Listed paths come back absolute, like any other."""
+    recipe.direction(recipe.tune.metric, "tune.metric")
+
+    def settled(key: str, value: Any) -> Any:
+        changed = copy.deepcopy(tree)
+        try:
+            assign(changed, key, value)
+            found = _validate(changed, base).to_dict()
+        except UserError as error:
+            raise UserError(f"tune.space: {key} cannot be {value!r}: {error}") from None
+        return functools.reduce(
+            lambda node, part: node[int(part) if isinstance(node, list) else part], key.split("."), found
+        )
+
+    space = {}
+    for key, values in recipe.tune.space.items():
+        for bound in values.bounds or ():
+            if isinstance(settled(key, bound), int) and not values.integer:
+                raise UserError(f"tune.space: {key} takes whole numbers; use `integer` or `choice`")
+        listed = {"grid" if values.grid else "choice": [settled(key, value) for value in values.listed]}
+        space[key] = values.model_copy(update=listed) if values.listed else values
+    return recipe.model_copy(update={"tune": recipe.tune.model_copy(update={"space": space})})
 
 
 def _validate(tree: dict[str, Any], base: str) -> Recipe:

@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.errors import UserError
+from raytune_vlm.jobs.answer import Answerer
 from raytune_vlm.jobs.prepare import SPLITS, Preparation
 from raytune_vlm.jobs.runtime import Runtime
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
@@ -99,37 +99,10 @@ def predict(
             _read_split(ready, split, labelled=False)
             predictions = score_split(ready, split, generate=True).in_order()
         else:
-            predictions = _answer(recipe, runtime, terminal, prompt, [absolute(image) for image in images])
+            predictions = [Answerer(recipe)(prompt, images)]
         if output:
             storage.write_lines(absolute(output), predictions)
             terminal.say(f"{len(predictions)} prediction(s) are in {output}")
     for one in predictions if echo and not output else ():
         print(json.dumps(one, ensure_ascii=False) if prompt is None else one["prediction"], file=sys.stdout)
     return predictions
-
-
-def _answer(recipe: Recipe, runtime: Runtime, sink: Any, prompt: str, images: list[str]) -> list[dict[str, Any]]:
-    """One prompt is answered in this process: starting Ray would take longer than the answer."""
-    import torch
-
-    from raytune_vlm.tasks.steps import StepMaker
-    from raytune_vlm.training.evaluation import Scorer
-
-    if (question := recipe.make_task().question(prompt, images)) is None:
-        raise UserError(f"the task '{recipe.task}' takes no prompts; predict for a split instead")
-    with tempfile.TemporaryDirectory() as folder:
-        storage.write_json(f"{folder}/prompt.json", question[0])
-        trained = recipe.data.train[0].model_dump(include={"system"}) if recipe.data.train else {}
-        source = {"path": f"{folder}/prompt.json", "format": question[1], **trained}
-        if remote := next((image for image in images if not storage.is_local(image)), None):
-            source["images"] = storage.parent(remote)
-        tree = recipe.to_dict()
-        tree["data"] |= {"test": [source], "cache": folder}
-        ready = Preparation(load_recipe(tree), runtime, sink, use_ray=False)
-        ready.read(["test"], labelled=False)
-        if ready.rejects:
-            raise UserError(f"the prompt cannot be used: {ready.rejects[0]['reason']}")
-        layout = ready.layout()
-        device = torch.device("cuda" if layout.device == "gpu" and torch.cuda.is_available() else "cpu")
-        scorer = Scorer(ready.task, device, layout.precision, True, recipe.eval.max_new_tokens)
-        return scorer(StepMaker(ready.task, Plan.once(ready.sets["test"], 1), 0, 1, 1, training=False)(1)).in_order()

@@ -1,4 +1,4 @@
-"""The actor between a run's driver and its workers. It imports nothing heavy, so it starts at once."""
+"""The actor between a driver and its workers or trials. It imports nothing heavy, so it starts at once."""
 
 import asyncio
 from contextlib import suppress
@@ -9,6 +9,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._events: list[dict[str, Any]] = []
         self._has_outcome = False
+        self._held: dict[str, Any] = {}
         self._arrived, self._stopped = asyncio.Event(), asyncio.Event()
 
     async def put(self, event: dict[str, Any]) -> None:
@@ -22,6 +23,12 @@ class Mailbox:
         self._arrived.clear()
         events, self._events = self._events, []
         return events
+
+    async def hold(self, name: str, value: Any) -> None:
+        self._held[name] = value
+
+    async def fetch(self, name: str) -> Any:
+        return self._held[name]
 
     async def has_outcome(self) -> bool:
         return self._has_outcome

@@ -14,7 +14,7 @@ from safetensors.numpy import load, save
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.errors import RunError, UserError
-from raytune_vlm.jobs.runtime import Runtime, cores, data_context, model_environment
+from raytune_vlm.jobs.runtime import Runtime, cores, data_context, model_environment, this_node
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.protocol import Placement, Step, Task
 from raytune_vlm.tasks.reading import Reading
@@ -176,7 +176,7 @@ def make_steps(maker: StepMaker, numbers: Sequence[int], loaders: int, blocks: i
 
 def stream_steps(maker: StepMaker, numbers: range, loaders: int) -> Iterator[Step]:
     """A worker's steps, in order, made on its own node. Short datasets bound the read-ahead, and make seeking free."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    here = this_node()
 
     def fetch(some: range) -> list[dict[str, bytes]]:
         return list(rows_of(make_steps(maker, some, loaders, min(loaders, len(some)), label_selector=here)))

@@ -45,6 +45,10 @@ class Preparation:
         self.task: Task = self.recipe.make_task()
         for note in self.task.check():
             self._note(note)
+        for varied in self.recipe.variants():  # a sweep's every trial is checked before any starts
+            settle(varied.train, varied.scale, varied.model, varied.fast, self.runtime.device(), True)
+            if (varied.model, varied.lora, varied.fast) != (self.recipe.model, self.recipe.lora, self.recipe.fast):
+                varied.make_task().check()
 
     def _note(self, text: str) -> None:
         self.sink({"kind": "note", "text": text})
@@ -56,18 +60,8 @@ class Preparation:
         return settle(recipe.train, recipe.scale, recipe.model, recipe.fast, device, self.runtime.has_bf16())
 
     def require_shared(self, output: bool) -> None:
-        recipe = self.recipe
-        paths = {"output": recipe.output} if output else {}
-        paths["data.cache"] = recipe.data.cache
-        for split in SPLITS:
-            for at, source in enumerate(getattr(recipe.data, split)):
-                paths |= {
-                    f"data.{split}.{at}.{key}": path for key in ("path", "images") if (path := getattr(source, key))
-                }
-        for key in ("name", "init_from"):
-            if (path := getattr(recipe.model, key) or "").startswith("/"):
-                paths[f"model.{key}"] = path
-        self.runtime.require_shared(paths, recipe.output if output else None)
+        paths = {key: path for key, path in self.recipe.paths().items() if output or key != "output"}
+        self.runtime.require_shared(paths, written=("output", "data.cache"))
 
     def read(self, splits: Sequence[str] = SPLITS, labelled: bool = True) -> None:
         """Build the missing shards, and note in `faults` what makes the data unusable."""

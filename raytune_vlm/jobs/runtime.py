@@ -1,5 +1,6 @@
 """Joins the Ray cluster that a job was submitted to, or starts a private instance on this machine."""
 
+import copy
 import glob
 import os
 import secrets
@@ -7,7 +8,7 @@ import site
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import Device
 from raytune_vlm.training.settings import ScaleSettings
 
+_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's files on each node
 _WITHOUT_BF16 = ("K80", "P4", "P100", "V100", "T4")
 _LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 OFFLINE_RAY = {
@@ -104,7 +106,7 @@ class Runtime:
         if self.local:
             self._start_here(variables)
         elif not ray.is_initialized():
-            ray.init(runtime_env={"env_vars": variables})
+            ray.init(runtime_env={"env_vars": {k: v for k, v in variables.items() if k not in os.environ}})
             self._stack.callback(ray.shutdown)
         self.started = True
 
@@ -132,6 +134,13 @@ class Runtime:
                 runtime_env={"env_vars": variables},
                 **logs,
             )
+
+    def scaled(self, scale: ScaleSettings) -> "Runtime":
+        """The same Ray, for a trial with a scale of its own."""
+        self.start()
+        other = copy.copy(self)
+        other.scale = scale
+        return other
 
     def resources(self) -> dict[str, float]:
         import ray
@@ -172,23 +181,23 @@ class Runtime:
                 f"scale.workers: {self.scale.fewest} worker(s) of {each} do not fit; there is room for {room}"
             )
 
-    def require_shared(self, paths: Mapping[str, str], outlive: str | None = None) -> None:
-        """Refuse paths that other nodes cannot see, and an output that would vanish with the job."""
+    def require_shared(self, paths: Mapping[str, str], written: Sequence[str]) -> None:
+        """Refuse paths that other nodes cannot see, and `written` ones that would vanish with the job."""
         if self.local:
             return
         import ray
 
         self.start()
-        if outlive and "/runtime_resources/working_dir_files/" in outlive:
+        for key in (key for key in written if _WORKING_DIRECTORY in paths.get(key, "")):
             raise UserError(
-                "output: it is inside the job's working directory, which Ray deletes when the job ends; "
+                f"{key}: it is inside the job's working directory, which Ray deletes when the job ends; "
                 "give an absolute path on shared storage, or a URI such as s3://bucket/runs/name"
             )
         local = {key: storage.locate(path)[1] for key, path in paths.items() if storage.is_local(path)}
         here = ray.get_runtime_context().get_node_id()
         others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
         for key, path in local.items() if others or _autoscales() else ():
-            if not _seen_by(path, others):
+            if _WORKING_DIRECTORY not in path and not _seen_by(path, others):
                 raise UserError(
                     f"{key}: {path} is on this node only, and the cluster has others; "
                     "give a URI such as s3://bucket/folder, or a folder that every node mounts"
@@ -225,6 +234,13 @@ def _already_connected() -> bool:
 def model_environment() -> dict[str, Any]:
     """The runtime environment of a process that runs a model."""
     return {"env_vars": {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}}
+
+
+def this_node() -> dict[str, str]:
+    """A label selector for the node that this process is on."""
+    import ray
+
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 
 
 def cores() -> int:

@@ -2,51 +2,58 @@
 
 import functools
 import os
+import socket
 import sys
 import tempfile
 import threading
 import uuid
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 import ray.train
+import torch
+import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.mailbox import Mailbox
 from raytune_vlm.jobs.pipelines import stream_steps
-from raytune_vlm.jobs.runtime import model_environment
+from raytune_vlm.jobs.runtime import model_environment, this_node
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.training.journal import Sink
 
+_stores: list[Any] = []  # kept for as long as the worker lives
 
-def _join_through_file(file: str, backend: str) -> None:
-    import torch.distributed
 
+def _open_store() -> tuple[str, int]:
+    host = ray.util.get_node_ip_address()
+    server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = server.getsockname()[1]
+    _stores.append(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()))
+    return host, port
+
+
+def _join(address: tuple[str, int], backend: str) -> None:
     context = ray.train.get_context()
     rank, world = context.get_world_rank(), context.get_world_size()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
-    torch.distributed.init_process_group(backend, f"file://{file}", rank=rank, world_size=world)
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    dist.init_process_group(backend, store=dist.TCPStore(*address), rank=rank, world_size=world)
 
 
-class _FileBackend(TorchConfig().backend_cls):  # type: ignore[misc]
+class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        file = os.path.join(backend_config.folder, uuid.uuid4().hex)
-        worker_group.execute(_join_through_file, file, backend_config.backend)
+        worker_group.execute(_join, worker_group.execute_single(0, _open_store), backend_config.backend)
 
 
-@dataclass
-class _OneMachine(TorchConfig):
-    """Ranks meet through a file, because torch's TCP store listens on every interface."""
-
-    folder: str = ""
+class _OnNodeAddress(TorchConfig):
+    """Ranks meet at rank 0's node address, which is loopback on a laptop. Left alone, torch listens everywhere."""
 
     @property
     def backend_cls(self) -> type:
-        return _FileBackend
+        return _Backend
 
 
 class _Alone(TorchTrainer):
@@ -57,8 +64,6 @@ class _Alone(TorchTrainer):
 
 
 def _worker(config: dict[str, Any]) -> None:
-    import torch
-
     work, mailbox, gpu = config["work"], config["mailbox"], config["work"].layout.device == "gpu"
     os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
@@ -95,14 +100,14 @@ def fit(
 ) -> dict[str, Any]:
     """Train until the loop returns, restarting workers that die. Setting `stop` checkpoints and ends it early."""
     alone = one_machine and ray.get_runtime_context().get_actor_id() is None  # a sweep's trials are actors
-    mailbox = ray.remote(num_cpus=0, label_selector=_here())(Mailbox).remote()
+    mailbox = ray.remote(num_cpus=0, label_selector=this_node())(Mailbox).remote()
     with tempfile.TemporaryDirectory() as scratch:
         # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
         filesystem, path = storage.locate(scratch if one_machine else storage.join(work.output, "ray"))
         trainer = (_Alone if alone else TorchTrainer)(
             _worker,
             train_loop_config={"work": work, "mailbox": mailbox, "threads": int(resources["CPU"])},
-            torch_config=_OneMachine(folder=scratch) if one_machine else None,
+            torch_config=_OnNodeAddress(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=work.scale.workers, use_gpu="GPU" in resources, resources_per_worker=resources
             ),
@@ -119,10 +124,6 @@ def fit(
         finally:
             ray.kill(mailbox)
             storage.delete(storage.join(work.output, "ray"))
-
-
-def _here() -> dict[str, str]:
-    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 
 
 def _in_thread(function: Any) -> Future[Any]:

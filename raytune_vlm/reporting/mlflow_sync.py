@@ -34,6 +34,7 @@ class MlflowSync:
     name = "MLflow"
 
     def __init__(self, settings: TrackingSettings, output: str) -> None:
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # before MLflow is imported
         self.settings, self.output = settings, output
         self._home = storage.locate(storage.parent(output))[1] if storage.is_local(output) else storage.user_cache()
         self._embedded = not os.environ.get("MLFLOW_TRACKING_URI")
@@ -43,7 +44,6 @@ class MlflowSync:
         self._client: Any = None
 
     def _connect(self) -> None:
-        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the follower retries, without blocking
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
         from filelock import FileLock

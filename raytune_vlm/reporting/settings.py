@@ -10,3 +10,7 @@ class TrackingSettings(Settings):
     """MLflow's experiment, and the Weights & Biases project."""
     name: str | None = None
     """The run's name. Default: its folder's."""
+    tensorboard: bool = False
+    """Also write TensorBoard events into the run's folder. Needs the `tensorboard` extra."""
+    wandb: bool = False
+    """Also record in Weights & Biases, set up by its own environment variables. Needs the `wandb` extra."""

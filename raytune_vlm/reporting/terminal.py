@@ -63,6 +63,9 @@ class Terminal:
             self.say(prefix + event["text"])
         elif kind == "warning":
             self.say(f"Warning: {prefix}{event['text']}", style="yellow")
+        elif kind == "ended":
+            self.end(prefix)
+            self.say(prefix + event["text"])
         elif kind == "progress":
             self.progress(prefix + event["name"], event["done"], event["total"])
         elif kind == "step":

@@ -5,6 +5,7 @@ import time
 from typing import Any, Protocol
 
 from raytune_vlm import storage
+from raytune_vlm.reporting.extra_trackers import TensorBoardSync, WandbSync, require_extras
 from raytune_vlm.reporting.mlflow_sync import MlflowSync
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.training.folder import RunFolder
@@ -29,6 +30,9 @@ class Follower:
         self.output, self.sink = output, sink
         self.mlflow = MlflowSync(settings, output) if settings.mlflow else None
         self._trackers: list[Tracker] = [self.mlflow] if self.mlflow else []
+        require_extras(settings)
+        self._trackers += [TensorBoardSync()] if settings.tensorboard else []
+        self._trackers += [WandbSync(settings, output)] if settings.wandb else []
         self._closed: dict[tuple[str, str], Any] = {}
         self._failing: set[str] = set()
         self._done = threading.Event()

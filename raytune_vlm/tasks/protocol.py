@@ -123,8 +123,8 @@ class Task(ABC):
     def read(self, record: Any, source: Any, images: ImageReader, labelled: bool) -> Sequence[Row]:
         """A record's samples; raise RecordError to reject it. Unless `labelled`, it may lack its answer."""
 
-    def question(self, prompt: str, images: Sequence[str]) -> tuple[dict[str, Any], str] | None:
-        """A record that asks one question, and its format. None where the task takes no prompts."""
+    def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str] | None:
+        """A record that asks one question as the source `like` would, and its format. None if there are no prompts."""
         return None
 
     @abstractmethod

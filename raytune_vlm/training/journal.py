@@ -8,7 +8,7 @@ from typing import Any
 
 from raytune_vlm import storage
 
-Event = dict[str, Any]  # has a `kind`: note, warning, progress, step or evaluation
+Event = dict[str, Any]  # has a `kind`: note, warning, progress, step, evaluation or ended
 Sink = Callable[[Event], None]
 _UPLOAD_SECONDS = 10
 

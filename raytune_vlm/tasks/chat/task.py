@@ -146,8 +146,8 @@ class ChatTask(Task):
             notes=["shortened"] if tokens.shortened else [],
         )
 
-    def question(self, prompt: str, images: Sequence[str]) -> tuple[dict[str, Any], str]:
-        return {"prompt": prompt, "images": list(images)}, "pairs"
+    def question(self, prompt: str, images: Sequence[str], like: ChatSource | None) -> tuple[dict[str, Any], str]:
+        return {"prompt": prompt, "images": list(images), "system": like and like.system}, "pairs"
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         share, mix = self.fast.shared_prefix, self.fast.packing

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install demo test test-gpu lint check-manifests benchmark
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/raytune-vlm demo
+
+test: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu'
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.tools/kube:
+	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge kubernetes-server kubernetes-client etcd
+
+check-manifests: $(READY) .tools/kube
+	KUBE_TOOLS=$(CURDIR)/.tools/kube/bin $(BIN)/pytest tests/test_manifests.py
+
+benchmark: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[benchmark]'
+	$(BIN)/python -m benchmarks.against_trl

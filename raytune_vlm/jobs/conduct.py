@@ -1,0 +1,129 @@
+"""The frame around a run or a sweep: its folder, signals, result and trackers."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from raytune_vlm.errors import RunError
+from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.runtime import Runtime
+from raytune_vlm.recipe import Recipe
+from raytune_vlm.reporting.report import write_report
+from raytune_vlm.reporting.terminal import Terminal, quiet, without_secrets
+from raytune_vlm.reporting.tracking import Follower
+from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.journal import Sink, read_metrics
+
+
+@contextmanager
+def stop_on_signals(sink: Sink) -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM set the event. A second Ctrl-C does not wait."""
+    stop = threading.Event()
+
+    def handle(number: int, _: Any) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+        text = "Stopping after a checkpoint. Press Ctrl-C again to stop at once."
+        threading.Thread(target=sink, args=({"kind": "note", "text": text},)).start()  # a handler may not take locks
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def recorded(folder: RunFolder, records: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """A result to fill in. However the block ends, result.json says so."""
+    result: dict[str, Any] = {"status": "failed", "records": records, "before": None, "after": None, "test": None}
+    started = time.monotonic()
+
+    def write() -> None:
+        result.setdefault("steps", max((line["step"] for line in read_metrics(folder.uri)), default=0))
+        result["seconds"] = round(time.monotonic() - started, 1)
+        write_report(folder, result)
+        folder.write_result(result)
+
+    try:
+        yield result
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            result["status"] = "interrupted"
+        else:
+            result |= {"status": "failed", "error": without_secrets(str(error))}
+        with suppress(OSError):
+            write()
+        raise
+    write()
+
+
+def deliver(follower: Follower, folder: RunFolder) -> dict[str, Any]:
+    tracking = follower.finish()
+    result = (folder.result() or {}) | {"tracking": tracking}
+    with suppress(OSError):  # the results are in the trackers; only this note of it is lost
+        if "status" in result:
+            folder.write_result(result)
+    return result
+
+
+def show_outputs(terminal: Terminal, folder: RunFolder, result: dict[str, Any]) -> None:
+    if result.get("weights"):
+        terminal.say(f"Weights: {folder.path(result['weights'])}")
+    terminal.say(f"Report:  {folder.path('report.html')}")
+    if uri := result.get("tracking", {}).get("uri"):
+        terminal.say(f"MLflow:  {f'mlflow ui --backend-store-uri {uri}' if uri.startswith('sqlite') else uri}")
+
+
+def conduct(
+    recipe: Recipe,
+    runtime: Runtime,
+    body: Callable[[Preparation, RunFolder, Terminal], None],
+    has_trials_left: Callable[[], bool] | None = None,
+) -> dict[str, Any]:
+    """What a run and a sweep share: check, take the folder, have `body` write result.json, track and report."""
+    folder, sweep = RunFolder(recipe.output), has_trials_left is not None
+    identity = recipe.identity(sweep=sweep)
+    folder.refuse_another("settings", identity, recipe.identity(changed_only=True, sweep=sweep))
+    with quiet() as (terminal, log), runtime:
+        ready = Preparation(recipe, runtime, terminal)
+        ready.require_shared(output=True)
+        follower = Follower(recipe.tracking, folder.uri, terminal)
+        with folder.lease():
+            ready.read()
+            if ready.faults:
+                ready.accept(None if folder.record() else folder.path("rejects.jsonl"))
+            ready.plan()
+            folder.refuse_another("inputs", ready.inputs(), ready.inputs())
+            result = folder.result() or {}
+            if result.get("status") != "finished" or (has_trials_left and has_trials_left()):
+                runtime.require_room()
+                ready.accept(folder.path("rejects.jsonl"))
+                folder.begin(identity, ready.inputs(), recipe.to_yaml())
+                log.move_to(folder.path("train.log"))
+                follower.start()
+                try:
+                    body(ready, folder, terminal)
+                except RunError as error:
+                    raise RunError(f"{error}\nThe log is {folder.path('train.log')}") from None
+                finally:
+                    terminal.end()
+                    runtime.stop()
+                    result = deliver(follower, folder)
+            else:
+                terminal.say(f"{folder.uri} has already finished; there is nothing to do.")
+                if not result.get("tracking", {}).get("delivered"):
+                    result = deliver(follower, folder)
+        if result["status"] == "finished":
+            terminal.scores({stage: result[stage] for stage in ("before", "after", "test")})
+            show_outputs(terminal, folder, result)
+        else:
+            where = "" if sweep else f" at step {result['steps']}"
+            terminal.say(f"Interrupted{where}. Run the same command to resume.")
+    return result

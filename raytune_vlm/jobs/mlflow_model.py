@@ -1,0 +1,63 @@
+"""An exported model as an MLflow `pyfunc` model. It holds only the export's files and a recipe, and no pickle."""
+
+import json
+import os
+import shutil
+import tempfile
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.errors import RunError
+from raytune_vlm.jobs.answer import Answerer
+from raytune_vlm.recipe import Recipe, load_recipe
+from raytune_vlm.reporting.mlflow_sync import MlflowSync
+from raytune_vlm.reporting.terminal import without_secrets
+from raytune_vlm.training.folder import RunFolder
+
+_RECIPE, _VERSION = "raytune_vlm.json", 1
+
+
+def register_model(run: RunFolder, recipe: Recipe, exported: str, name: str) -> str:
+    """Log a local export to the run's MLflow run and register it. Returns its `models:/` URI."""
+    tree = recipe.to_dict() | {"scale": {}, "output": "/"}
+    tree["data"] = {"train": tree["data"]["train"][:1]}
+    sync = MlflowSync(recipe.tracking, run.uri)
+    import mlflow
+
+    earlier = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
+    try:
+        sync.sync(run, run.record() or {}, run.result())
+        mlflow.set_tracking_uri(sync.uri)
+        mlflow.set_registry_uri(sync.uri)
+        with tempfile.TemporaryDirectory() as scratch, mlflow.start_run(sync.run_ids[run.uri]):
+            folder = shutil.copytree(exported, os.path.join(scratch, "export"), copy_function=os.symlink)
+            storage.write_json(os.path.join(folder, _RECIPE), {"version": _VERSION, "recipe": tree})
+            logged = mlflow.pyfunc.log_model(
+                name="model", loader_module=__name__, data_path=folder, pip_requirements=[], registered_model_name=name
+            )
+    except mlflow.MlflowException as error:
+        raise RunError(f"the export is written, but MLflow did not take it: {without_secrets(str(error))}") from None
+    finally:
+        mlflow.set_tracking_uri(earlier[0])
+        mlflow.set_registry_uri(earlier[1])
+    return f"models:/{name}/{logged.registered_model_version}"
+
+
+class _Model:
+    def __init__(self, recipe: Recipe) -> None:
+        self._answer = Answerer(recipe)
+
+    def predict(self, model_input: Any, params: Any = None) -> list[Any]:
+        """Rows, or a DataFrame, with a `prompt` and perhaps a list of `images`."""
+        rows = json.loads(model_input.to_json(orient="records")) if hasattr(model_input, "to_json") else model_input
+        return [self._answer(row["prompt"], row.get("images") or ())["prediction"] for row in rows]
+
+
+def _load_pyfunc(folder: str) -> _Model:
+    """MLflow calls this by name."""
+    tree = storage.read_json(os.path.join(folder, _RECIPE))["recipe"]
+    if storage.exists(os.path.join(folder, "adapter_config.json")):
+        tree["model"]["init_from"] = folder
+    else:
+        tree["model"] |= {"name": folder, "init_from": None, "quantization": None}
+    return _Model(load_recipe(tree))

@@ -1,0 +1,74 @@
+"""TensorBoard and Weights & Biases. Like MLflow, they follow the run's folder."""
+
+import importlib.util
+import os
+import tempfile
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.errors import UserError
+from raytune_vlm.reporting.settings import TrackingSettings
+from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.journal import curves, line_order, read_metrics
+
+
+def require_extras(settings: TrackingSettings) -> None:
+    for extra in ("tensorboard", "wandb"):
+        if getattr(settings, extra) and not importlib.util.find_spec(extra):
+            raise UserError(f"tracking.{extra} needs the extra: pip install '.[{extra}]'")
+
+
+class TensorBoardSync:
+    """Writes one event file into the run's folder, whole each time, so that no step is in it twice."""
+
+    name = "TensorBoard"
+
+    def sync(self, folder: RunFolder, record: dict[str, Any], result: dict[str, Any] | None) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with tempfile.NamedTemporaryFile() as file:
+            writer = RecordWriter(file)
+            writer.write(Event(file_version="brain.Event:2").SerializeToString())
+            for line in read_metrics(folder.uri):
+                values = [{"tag": name, "simple_value": value} for name, value in curves(line).items()]
+                writer.write(
+                    Event(wall_time=line["time"], step=line["step"], summary={"value": values}).SerializeToString()
+                )
+            writer.flush()
+            storage.copy(file.name, folder.path("tensorboard", "events.out.tfevents.0"))
+
+
+class WandbSync:
+    name = "Weights & Biases"
+
+    def __init__(self, settings: TrackingSettings, output: str) -> None:
+        self.settings, self.output = settings, output
+        self._runs: dict[str, Any] = {}
+
+    def sync(self, folder: RunFolder, record: dict[str, Any], result: dict[str, Any] | None) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        if folder.uri not in self._runs:
+            top = folder.uri == self.output
+            self._runs[folder.uri] = wandb.init(
+                project=self.settings.experiment,
+                id=record["id"],
+                name=(top and self.settings.name) or storage.name(folder.uri),
+                group=None if top else storage.name(self.output),
+                config=record["settings"],
+                dir=os.environ.get("WANDB_DIR") or storage.user_cache(),  # its files do not belong in a run's folder
+                resume="allow",
+                reinit="create_new",
+                settings=wandb.Settings(console="off", silent=True, x_disable_stats=True, x_disable_meta=True),
+            )
+            self._runs[folder.uri].define_metric("*", step_metric="step")
+        run = self._runs[folder.uri]
+        delivered = run.step  # its own counter stands for the line, and survives a resume
+        for line in read_metrics(folder.uri):
+            if line_order(line) >= delivered:
+                run.log({"step": line["step"], **curves(line)}, step=line_order(line), commit=True)
+        if result:
+            run.summary.update({key: result.get(key) for key in ("status", "before", "after", "test")})
+            self._runs.pop(folder.uri).finish(exit_code=int(result["status"] == "failed"))

@@ -1,0 +1,135 @@
+"""Real servers on loopback: a two-node Ray cluster, S3 and MLflow."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+
+import psutil
+
+from raytune_vlm.jobs.runtime import OFFLINE_RAY, private_home
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.3)
+
+
+def answers(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=2):
+        return True
+    return False
+
+
+class Service:
+    def __init__(self, command, log, environment=None):
+        with open(log, "a") as out:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=out, env=environment)
+
+    def stop(self):
+        """Only the process that was started, and its descendants."""
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self.process.pid)
+            for process in [root, *root.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()
+
+
+def start_s3(folder):
+    port = free_port()
+    server = Service([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], folder / "s3.log")
+    wait_until(lambda: answers(f"http://127.0.0.1:{port}"), "S3")
+    urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT")).close()
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "never-in-a-log", "AWS_DEFAULT_REGION": "us-east-1"}
+    return server, {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true", **keys}
+
+
+class Mlflow:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.uri = f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        stores = (
+            f"--backend-store-uri=sqlite:///{self.folder}/mlflow.db",
+            f"--artifacts-destination={self.folder}/artifacts",
+        )
+        command = [
+            sys.executable,
+            "-m",
+            "mlflow",
+            "server",
+            "--host=127.0.0.1",
+            f"--port={self.port}",
+            "--workers=1",
+            *stores,
+        ]
+        environment = {**os.environ, "MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        self.server = Service(command, self.folder / "mlflow.log", environment)
+        wait_until(lambda: answers(f"{self.uri}/health"), "MLflow")
+
+    def stop(self):
+        self.server.stop()
+
+
+class Cluster:
+    """A head and a second node from `ray start`, with one CPU each and token authentication."""
+
+    def __init__(self, folder, variables):
+        self.folder, self.address, self.dashboard = folder, f"127.0.0.1:{free_port()}", free_port()
+        self.url = f"http://127.0.0.1:{self.dashboard}"
+        self.environment = {
+            **os.environ,
+            **OFFLINE_RAY,
+            **variables,
+            "HOME": private_home(str(folder)),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_health_check_period_ms": "1000",
+            "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
+        }
+        self.head_only = folder / "head-only"
+        self.head_only.mkdir()
+        head = (
+            "--head",
+            f"--port={self.address.split(':')[1]}",
+            f"--dashboard-port={self.dashboard}",
+            f"--temp-dir={folder}/r",
+        )
+        self.head = self._node(
+            "head", [], *head, "--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}"
+        )
+        wait_until(lambda: "Ray runtime started" in (folder / "head.log").read_text(), "the head")
+        # Where the kernel allows it, the second node gets a folder hidden from it, as a disk of another machine is.
+        hide = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', self.head_only]
+        self.hides = sys.platform == "linux" and not subprocess.run([*hide, "true"], capture_output=True).returncode
+        self.second = self._node("second", hide if self.hides else [], f"--address={self.address}")
+        wait_until(lambda: "Ray runtime started" in (folder / "second.log").read_text(), "the second node")
+
+    def _node(self, name, prefix, *options):
+        ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
+        sizes = "--num-cpus=1", "--num-gpus=0", "--object-store-memory=200000000"
+        command = [*prefix, "ray", "start", "--block", "--node-ip-address=127.0.0.1", *ports, *sizes, *options]
+        return Service(command, self.folder / f"{name}.log", {**self.environment, "PYTHONUNBUFFERED": "1"})
+
+    def ray(self, *arguments, **options):
+        command = ["ray", *map(str, arguments)]
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=self.environment, **options
+        )
+
+    def stop(self):
+        self.second.stop()
+        self.head.stop()
