@@ -53,9 +53,10 @@ def cache_features(ready):
         encode = ready.task.build_encoder(Placement(device_of(ready), precision))
         for shard in missing:
             images = ShardImages(shard.uri)
-            pixels = [ready.task.pixels(images.read(key)) for key in images.keys]
-            for key, features in zip(images.keys, encode(pixels), strict=True):
-                store.put(key, features)
+            for keys in (images.keys[at : at + 3] for at in range(0, len(images.keys), 3)):
+                pixels = [ready.task.pixels(images.read(key)) for key in keys]
+                for key, features in zip(keys, encode(pixels), strict=True):
+                    store.put(key, features)
             store.mark_covered(shard)
     ready.encode(ready.visits())
 

@@ -81,7 +81,7 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     assert "trial-0001: failed: the loss or its gradient is not finite" in finish(process, status=-9)
-    assert_ends(family)
+    assert_ends(family, killed=True)
     first = (out / "trials/trial-0000/metrics.jsonl").read_text()
     output = command(*arguments)
     assert "trial-0000: " not in output and (out / "trials/trial-0000/metrics.jsonl").read_text() == first

@@ -149,18 +149,27 @@ def build_features(
     return time.time() - began
 
 
+def _stay_alive() -> None:
+    """Ray ends a process that idles for a second unless it owns an object, and a new one imports for several."""
+    if not _held or _held[-1][0] < time.monotonic() - _HOLD_SECONDS / 4:
+        _held.append((time.monotonic(), ray.put(None)))
+        release = threading.Timer(_HOLD_SECONDS, _held.pop, [0])
+        release.daemon = True
+        release.start()
+
+
+def wake_loaders() -> None:
+    """Start Ray Data and a loader process, while the worker is still loading its model."""
+    numbered([0]).map(lambda row: _stay_alive() or row, num_cpus=0, label_selector=this_node()).materialize()  # type: ignore[func-returns-value]
+
+
 def _kept(key: str, shared: Any) -> StepMaker:
     """A loader process keeps its last few makers, and with them the windows that their plans have shuffled."""
     if key not in _makers:
         for old in list(_makers)[:-3]:
             del _makers[old]
         _makers[key] = ray.get(shared)
-    # Ray ends a process that idles for a second unless it owns an object, and a new one imports for several.
-    if not _held or _held[-1][0] < time.monotonic() - _HOLD_SECONDS / 4:
-        _held.append((time.monotonic(), ray.put(None)))
-        release = threading.Timer(_HOLD_SECONDS, _held.pop, [0])
-        release.daemon = True
-        release.start()
+    _stay_alive()
     return _makers[key]
 
 

@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -124,6 +124,7 @@ class Runtime:
         if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():  # Ray would look in two different homes
             self._stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         self._stack.callback(ray.shutdown)
+        earlier = set(psutil.Process().children())
         with environment({"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase()}):
             ray.init(
                 address="local",
@@ -134,6 +135,7 @@ class Runtime:
                 runtime_env={"env_vars": variables},
                 **logs,
             )
+        self._stack.callback(_shut_down, set(psutil.Process().children()) - earlier)
 
     def scaled(self, scale: ScaleSettings) -> "Runtime":
         """The same Ray, for a trial with a scale of its own."""
@@ -202,6 +204,20 @@ class Runtime:
                     f"{key}: {path} is on this node only, and the cluster has others; "
                     "give a URI such as s3://bucket/folder, or a folder that every node mounts"
                 )
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """A worker that is already exiting when Ray stops can hang for good, so end what is left of our own instance."""
+    import ray
+
+    family = []
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    ray.shutdown()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _seen_by(path: str, nodes: list[str]) -> bool:

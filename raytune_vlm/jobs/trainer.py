@@ -1,9 +1,5 @@
 """Runs the loop on a TorchTrainer's workers, and carries events and the request to stop between them and us."""
 
-import functools
-import os
-import socket
-import sys
 import tempfile
 import threading
 import uuid
@@ -12,48 +8,15 @@ from typing import Any
 
 import ray
 import ray.train
-import torch
-import torch.distributed as dist
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchTrainer
 
 from raytune_vlm import storage
-from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.errors import RunError
 from raytune_vlm.jobs.mailbox import Mailbox
-from raytune_vlm.jobs.pipelines import stream_steps
 from raytune_vlm.jobs.runtime import model_environment, this_node
 from raytune_vlm.jobs.work import Work
+from raytune_vlm.jobs.worker import ProcessGroup, run_worker
 from raytune_vlm.training.journal import Sink
-
-_stores: list[Any] = []  # kept for as long as the worker lives
-
-
-def _open_store() -> tuple[str, int]:
-    host = ray.util.get_node_ip_address()
-    server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = server.getsockname()[1]
-    _stores.append(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()))
-    return host, port
-
-
-def _join(address: tuple[str, int], backend: str) -> None:
-    context = ray.train.get_context()
-    rank, world = context.get_world_rank(), context.get_world_size()
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    dist.init_process_group(backend, store=dist.TCPStore(*address), rank=rank, world_size=world)
-
-
-class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(_join, worker_group.execute_single(0, _open_store), backend_config.backend)
-
-
-class _OnNodeAddress(TorchConfig):
-    """Ranks meet at rank 0's node address, which is loopback on a laptop. Left alone, torch listens everywhere."""
-
-    @property
-    def backend_cls(self) -> type:
-        return _Backend
 
 
 class _Alone(TorchTrainer):
@@ -61,38 +24,6 @@ class _Alone(TorchTrainer):
 
     def _create_default_callbacks(self) -> list[Any]:
         return [one for one in super()._create_default_callbacks() if "PlacementGroupCleaner" not in type(one).__name__]
-
-
-def _worker(config: dict[str, Any]) -> None:
-    work, mailbox, gpu = config["work"], config["mailbox"], config["work"].layout.device == "gpu"
-    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
-    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
-    torch.set_num_threads(config["threads"])
-    rank, world = ray.train.get_context().get_world_rank(), ray.train.get_context().get_world_size()
-    if ray.get(mailbox.has_outcome.remote()):  # restarted only so that every rank would end
-        return
-    if rank == 0:
-        mailbox.put.remote({"kind": "started", "workers": world})
-    from raytune_vlm.training.loop import Signal
-
-    stopping, handled = mailbox.until_stopped.remote(), [None]
-
-    def signal() -> Signal:
-        notice = ray.train.get_preemption_info()
-        is_new, handled[0] = notice is not None and notice != handled[0], notice
-        return Signal.STOP if ray.wait([stopping], timeout=0)[0] else Signal.SAVE if is_new else Signal.NONE
-
-    stream = functools.partial(stream_steps, loaders=work.scale.loaders or (2 if gpu else 1))
-    try:
-        outcome = work.loop(get_device(), mailbox.put.remote, stream=stream, signal=signal).fit()
-    except torch.OutOfMemoryError:
-        outcome = RunError("the GPU ran out of memory; lower scale.micro_batch_tokens or set gradient_checkpointing")
-    except (UserError, RunError) as error:  # trying again would only repeat these
-        outcome = error
-    if rank == 0 or isinstance(outcome, Exception):
-        ray.get(mailbox.put.remote({"kind": "outcome", "outcome": outcome}))
-    if isinstance(outcome, Exception) and world > 1:
-        raise outcome  # other ranks may be waiting for this one; Ray Train ends them
 
 
 def fit(
@@ -105,9 +36,9 @@ def fit(
         # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
         filesystem, path = storage.locate(scratch if one_machine else storage.join(work.output, "ray"))
         trainer = (_Alone if alone else TorchTrainer)(
-            _worker,
+            run_worker,
             train_loop_config={"work": work, "mailbox": mailbox, "threads": int(resources["CPU"])},
-            torch_config=_OnNodeAddress(),
+            torch_config=ProcessGroup(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=work.scale.workers, use_gpu="GPU" in resources, resources_per_worker=resources
             ),

@@ -68,8 +68,30 @@ def _norm(module: Any, x: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
 
 
-def fuse_norms(decoder: Any) -> None:
+class _Gate(torch.autograd.Function):
+    """silu(gate) * up, in place and without keeping silu(gate): these are a layer's widest tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Any, up: Any) -> torch.Tensor:
+        ctx.save_for_backward(gate, up)
+        return torch.nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        through = grad * up
+        torch.ops.aten.silu_backward.grad_input(through, gate, grad_input=through)
+        return through, torch.nn.functional.silu(gate).mul_(grad)
+
+
+def _gated(module: Any, gate: Any, x: torch.Tensor) -> torch.Tensor:
+    return module.down_proj(gate.apply(module.gate_proj(x), module.up_proj(x)))
+
+
+def fuse_decoder(decoder: Any) -> None:
     for layer in decoder.layers:
+        if decoder.config.hidden_act == "silu":
+            layer.mlp.forward = functools.partial(_gated, layer.mlp, _Gate)
         for module in (layer.input_layernorm, layer.post_attention_layernorm):
             module.forward = functools.partial(_norm, module)
 
@@ -118,14 +140,11 @@ def use_liger(decoder: Any) -> None:
     def norm(module: Any, x: torch.Tensor) -> torch.Tensor:
         return LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
 
-    def mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
-        return module.down_proj(LigerSiLUMulFunction.apply(module.gate_proj(x), module.up_proj(x)))
-
     for layer in decoder.layers:
         for module in (layer.input_layernorm, layer.post_attention_layernorm):
             module.forward = functools.partial(norm, module)
         if decoder.config.hidden_act == "silu":
-            layer.mlp.forward = functools.partial(mlp, layer.mlp)
+            layer.mlp.forward = functools.partial(_gated, layer.mlp, LigerSiLUMulFunction)
 
 
 def compile_layers(decoder: Any) -> None:

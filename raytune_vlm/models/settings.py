@@ -86,7 +86,7 @@ class FastSettings(Settings):
     label_logits: bool = True
     """Run the last MLP and the output head only where there are labels."""
     fused_layers: bool = True
-    """Compute LoRA's update, RMSNorm and a frozen tower's linears in fewer passes."""
+    """Compute LoRA's update, RMSNorm, SwiGLU and a frozen tower's linears in fewer passes."""
     liger: bool = False
     """Use Liger's RMSNorm and SwiGLU kernels. Needs a GPU and the `liger` extra."""
     compile: bool = False

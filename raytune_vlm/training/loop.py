@@ -101,7 +101,7 @@ class Loop:
             kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
             raise RunError(
                 f"the loss or its gradient is not finite (NaN) at step {step.number}, on the records "
-                f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; try a lower train.lr."
+                f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; try a lower train.lr, with another output."
             )
         seconds = time.perf_counter() - started
         line = {"step": step.number, "loss": loss, "lr": lr, "grad_norm": norm}

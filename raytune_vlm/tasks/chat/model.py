@@ -47,7 +47,7 @@ class ChatModel(TaskModel):
         if not task.plain:
             self._stock_attention = self.decoder.config._attn_implementation
             if task.fast.fused_layers and not placement.sharded and not task.fast.compile:
-                kernels.fuse_norms(self.decoder)
+                kernels.fuse_decoder(self.decoder)
             if task.fast.liger:
                 kernels.use_liger(self.decoder)
             if task.fast.compile:
