@@ -17,8 +17,8 @@ def main(python: str, data: str, *more: str) -> None:
             "--model HuggingFaceTB/SmolLM2-135M-Instruct --use_hf true --model_type llama --template chatml "
             "--tuner_type lora --lora_rank 8 --lora_alpha 16 --lora_dropout 0 --target_modules all-linear "
             "--torch_dtype float32 --bf16 false --fp16 false --use_cpu true --gradient_checkpointing false "
-            "--per_device_train_batch_size 1 --gradient_accumulation_steps 16 --num_train_epochs 1 --learning_rate 5e-4 "
-            "--save_strategy no --report_to none --check_model false --dataloader_num_workers 0"
+            "--per_device_train_batch_size 1 --gradient_accumulation_steps 16 --num_train_epochs 1 "
+            "--learning_rate 5e-4 --save_strategy no --report_to none --check_model false --dataloader_num_workers 0"
         )
         system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"  # as the model's template adds
         command = [python, "-m", "swift.cli.sft", *options.split(), "--system", system, "--dataset", data]

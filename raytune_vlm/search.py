@@ -81,7 +81,7 @@ class TuneSettings(Settings):
         """An override such as tune.space.train.lr=... arrives nested."""
         if not isinstance(space, dict):
             return space
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in space.items():
             if isinstance(value, dict) and value and all(isinstance(inner, dict) for inner in value.values()):
                 flat |= {f"{key}.{rest}": inner for rest, inner in cls._dotted(value).items()}

@@ -13,6 +13,16 @@ import psutil
 
 from raytune_vlm.jobs.runtime import OFFLINE_RAY, private_home
 
+# The `ray` command. The variable that keeps nodes on 127.0.0.1 also makes it refuse a second node, and without the
+# variable it swaps 127.0.0.1 for the machine's outside address. So allow the node, and pin the address.
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda *_, **__: "127.0.0.1"
+main()
+"""
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -100,6 +110,10 @@ class Cluster:
             "RAY_health_check_period_ms": "1000",
             "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
         }
+        self.nodes = []
+
+    def start(self):
+        folder = self.folder
         self.head_only = folder / "head-only"
         self.head_only.mkdir()
         head = (
@@ -111,18 +125,30 @@ class Cluster:
         self.head = self._node(
             "head", [], *head, "--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}"
         )
-        wait_until(lambda: "Ray runtime started" in (folder / "head.log").read_text(), "the head")
+        wait_until(lambda: "Ray runtime started" in (folder / "head.log").read_text(), "the head", 90)
         # Where the kernel allows it, the second node gets a folder hidden from it, as a disk of another machine is.
         hide = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', self.head_only]
         self.hides = sys.platform == "linux" and not subprocess.run([*hide, "true"], capture_output=True).returncode
         self.second = self._node("second", hide if self.hides else [], f"--address={self.address}")
-        wait_until(lambda: "Ray runtime started" in (folder / "second.log").read_text(), "the second node")
+        wait_until(lambda: "Ray runtime started" in (folder / "second.log").read_text(), "the second node", 60)
 
     def _node(self, name, prefix, *options):
         ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
         sizes = "--num-cpus=1", "--num-gpus=0", "--object-store-memory=200000000"
-        command = [*prefix, "ray", "start", "--block", "--node-ip-address=127.0.0.1", *ports, *sizes, *options]
-        return Service(command, self.folder / f"{name}.log", {**self.environment, "PYTHONUNBUFFERED": "1"})
+        command = [
+            *prefix,
+            sys.executable,
+            "-c",
+            RAY_ON_LOOPBACK,
+            "start",
+            "--block",
+            "--node-ip-address=127.0.0.1",
+            *ports,
+            *sizes,
+            *options,
+        ]
+        self.nodes.append(Service(command, self.folder / f"{name}.log", {**self.environment, "PYTHONUNBUFFERED": "1"}))
+        return self.nodes[-1]
 
     def ray(self, *arguments, **options):
         command = ["ray", *map(str, arguments)]
@@ -131,5 +157,5 @@ class Cluster:
         )
 
     def stop(self):
-        self.second.stop()
-        self.head.stop()
+        for node in reversed(self.nodes):
+            node.stop()

@@ -38,6 +38,7 @@ def site(recipe_for, home):
         stack.callback(mlflow.stop)
         cluster = services.Cluster(folder, variables | {"MLFLOW_TRACKING_URI": mlflow.uri, "PYTHONPATH": ""})
         stack.callback(cluster.stop)
+        cluster.start()
         recipe = recipe_for()
         storage.copy_folder(str(home / "pictures"), "s3://bucket/data")
         storage.copy_folder(recipe["model"]["name"], "s3://bucket/model")

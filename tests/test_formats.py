@@ -131,8 +131,10 @@ def test_tool_turns_with_and_without_template_support(read):
         listed + exchange("go", '{"name": "f", "arguments": {"x": 1}}') + "\n" + exchange("7", "seven")
     ]
     native = (
-        "{{ tools[0].name if tools }}{% for m in messages %}|{{ m.role }}:{{ m.content }}{% for c in m.tool_calls or [] %}"
-        "{{ c.function.name }}({{ c.function.arguments.x }}){% endfor %}<|im_end|>{% endfor %}{{ '|assistant:' if add_generation_prompt }}"
+        "{{ tools[0].name if tools }}{% for m in messages %}|{{ m.role }}:{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name }}({{ c.function.arguments.x }}){% endfor %}<|im_end|>{% endfor %}"
+        "{{ '|assistant:' if add_generation_prompt }}"
     )
     assert read([record], "messages", f"chat.template={json.dumps(native)}")[0] == [
         "f|user:go<|im_end|>|assistant:«f(1)<|im_end|>»|tool:7<|im_end|>|assistant:«seven<|im_end|>»"

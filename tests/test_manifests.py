@@ -95,7 +95,8 @@ def test_a_real_api_server_accepts_them(shared, tmp_path):
     subprocess.run(["openssl", "genrsa", "-out", tmp_path / "key", "2048"], check=True, capture_output=True)
     (tmp_path / "tokens").write_text("test,admin,admin,system:masters\n")
     store, peers = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
-    etcd = f"--data-dir={tmp_path}/etcd --listen-client-urls={store} --advertise-client-urls={store} --listen-peer-urls={peers}"
+    etcd = f"--data-dir={tmp_path}/etcd --listen-client-urls={store} "
+    etcd += f"--advertise-client-urls={store} --listen-peer-urls={peers}"
     server = (
         f"--etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port} "
         f"--cert-dir={tmp_path} --token-auth-file={tmp_path}/tokens --endpoint-reconciler-type=none "

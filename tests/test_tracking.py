@@ -61,12 +61,8 @@ def test_tensorboard_and_wandb(recipe, tmp_path, monkeypatch):
 def test_an_export_is_registered_and_loads_back(recipe, tmp_path, monkeypatch, merge):
     run, oracle = fit(recipe), Oracle(recipe)
     raytune_vlm.export(run.folder, tmp_path / "out", merge=merge, register="reader")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/mlflow.db")
-    mlflow.set_tracking_uri(uri), mlflow.set_registry_uri(uri)
-    try:
-        model = mlflow.pyfunc.load_model("models:/reader/1")
-    finally:
-        mlflow.set_tracking_uri(None), mlflow.set_registry_uri(None)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    model = mlflow.pyfunc.load_model("models:/reader/1")
     record = oracle.records["validation-0"]
     row = {"prompt": record["messages"][0]["content"][1]["text"], "images": [str(oracle.folder / record["images"][0])]}
     assert model.predict([row]) == [one["prediction"] for one in run.predictions() if one["id"] == "validation-0"]

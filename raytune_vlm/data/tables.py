@@ -71,7 +71,7 @@ def find_files(path: str) -> list[str]:
 
 
 def units(file: str, columns: Sequence[Sequence[str]]) -> Iterator[Unit]:
-    """`columns` are those a table must have, each with its spellings; they tell a CSV file's separator and header row."""
+    """`columns` are those a table must have, each with its spellings. They tell a CSV's separator and header."""
     suffix = "." + storage.name(file).lower().rpartition(".")[2]
     if suffix in (".jsonl", ".ndjson"):
         return _line_units(file)

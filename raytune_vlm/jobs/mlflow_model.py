@@ -9,6 +9,7 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError
 from raytune_vlm.jobs.answer import Answerer
+from raytune_vlm.jobs.runtime import environment
 from raytune_vlm.recipe import Recipe, load_recipe
 from raytune_vlm.reporting.mlflow_sync import MlflowSync
 from raytune_vlm.reporting.terminal import without_secrets
@@ -19,17 +20,15 @@ _RECIPE, _VERSION = "raytune_vlm.json", 1
 
 def register_model(run: RunFolder, recipe: Recipe, exported: str, name: str) -> str:
     """Log a local export to the run's MLflow run and register it. Returns its `models:/` URI."""
-    tree = recipe.to_dict() | {"scale": {}, "output": "/"}
+    tree: dict[str, Any] = recipe.to_dict() | {"scale": {}, "output": "/"}
     tree["data"] = {"train": tree["data"]["train"][:1]}
     sync = MlflowSync(recipe.tracking, run.uri)
     import mlflow
 
-    earlier = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
+    store = environment({"MLFLOW_TRACKING_URI": sync.uri})
     try:
         sync.sync(run, run.record() or {}, run.result())
-        mlflow.set_tracking_uri(sync.uri)
-        mlflow.set_registry_uri(sync.uri)
-        with tempfile.TemporaryDirectory() as scratch, mlflow.start_run(sync.run_ids[run.uri]):
+        with store, tempfile.TemporaryDirectory() as scratch, mlflow.start_run(sync.run_ids[run.uri]):
             folder = shutil.copytree(exported, os.path.join(scratch, "export"), copy_function=os.symlink)
             storage.write_json(os.path.join(folder, _RECIPE), {"version": _VERSION, "recipe": tree})
             logged = mlflow.pyfunc.log_model(
@@ -37,9 +36,6 @@ def register_model(run: RunFolder, recipe: Recipe, exported: str, name: str) -> 
             )
     except mlflow.MlflowException as error:
         raise RunError(f"the export is written, but MLflow did not take it: {without_secrets(str(error))}") from None
-    finally:
-        mlflow.set_tracking_uri(earlier[0])
-        mlflow.set_registry_uri(earlier[1])
     return f"models:/{name}/{logged.registered_model_version}"
 
 

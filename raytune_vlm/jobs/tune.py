@@ -68,13 +68,13 @@ class _Conductor:
         settings, terminal = self.sweep.settings, self.terminal
         terminal.say(f"{settings.count} trials, {self.runtime.runs} at a time, for the best {settings.metric}.")
         with recorded(self.folder, self.base.counts()) as result, stop_on_signals(terminal) as stop:
-            late = threading.Event()
-            limit = threading.Timer(settings.time_limit or 1e9, lambda: (late.set(), stop.set()))
+            limit = threading.Timer(settings.time_limit or 1e9, stop.set)
             limit.daemon = True
             limit.start()
             try:
                 run_trials(self.sweep, self._launch, self.runtime.runs, self.runtime.local, terminal, stop)
             finally:
+                late = limit.finished.is_set()
                 limit.cancel()
             result |= self.sweep.conclude()
             keys = list(settings.space)
@@ -86,7 +86,7 @@ class _Conductor:
                     for t in result["trials"]
                 ],
             )
-            if self.sweep.has_work() and not (late.is_set() and result["best"]):
+            if self.sweep.has_work() and not (late and result["best"]):
                 result["status"] = "interrupted"
             elif result["best"]:
                 result["status"] = "finished"

@@ -36,7 +36,7 @@ def additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @dataclass
 class Masked:
-    """All queries against all keys. Used in generation, where there is one query a sample."""
+    """All queries against all keys: one block of a pack, or in generation one query a sample."""
 
     mask: torch.Tensor
     eager: bool
@@ -73,10 +73,10 @@ class Blocks:
 
     def __call__(self, q: Any, k: Any, v: Any, scale: float, dropout: float) -> torch.Tensor:
         keys, values = (x.transpose(1, 2).index_select(1, self.keys).split(self.lengths, 1) for x in (k, v))
-        blocks = zip(q.transpose(1, 2).split(self.queries, 1), keys, values, strict=True)
+        blocks = zip(q.transpose(1, 2).split(self.queries, 1), keys, values, self.masks, strict=True)
         outputs = [
-            _attend(*(x.transpose(1, 2) for x in block), mask, scale, dropout, self.eager).transpose(1, 2)
-            for block, mask in zip(blocks, self.masks, strict=True)
+            Masked(mask, self.eager)(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, dropout)
+            for q, k, v, mask in blocks
         ]
         return torch.cat(outputs, 1)
 

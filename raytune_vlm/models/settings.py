@@ -1,11 +1,11 @@
 """The `model`, `lora` and `fast` parts of the recipe."""
 
-import os
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from raytune_vlm import storage
 from raytune_vlm.settings import Location, Settings, resolve_path
 
 Mode = Literal["frozen", "lora", "full"]
@@ -15,7 +15,7 @@ Device = Literal["cpu", "gpu"]
 
 def _folder_or_hub_name(value: Any, info: ValidationInfo) -> Any:
     path = resolve_path(value, info)
-    is_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not os.path.isdir(path)
+    is_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not storage.is_folder(path)
     return str(value) if is_name else path
 
 

@@ -49,7 +49,8 @@ class Checkpoints:
 
     def save(self, state: "State", progress: Progress, keep: Collection[int]) -> None:
         """Afterwards only the latest two and those in `keep` remain."""
-        doing, files = f"saving the checkpoint of step {progress.step}", {}
+        doing = f"saving the checkpoint of step {progress.step}"
+        files: dict[str, str] = {}
 
         def write(piece: dict[str, torch.Tensor]) -> None:
             name, content = f"tensors-{len(files):03d}.safetensors", save(piece)

@@ -82,7 +82,7 @@ def _config(train: TrainSettings, scale: ScaleSettings, precision: Precision, ze
         "zero_optimization.allgather_bucket_size": _BUCKET,
         "fp16.initial_scale_power": 12,
     }
-    ours = {
+    ours: dict[str, Any] = {
         # Ranks run a varying number of micro-batches, so the loop says when a step ends.
         "managed_gradient_accumulation": False,
         "train_micro_batch_size_per_gpu": 1,

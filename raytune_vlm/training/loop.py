@@ -44,7 +44,7 @@ class Loop:
     run: str
     budget: int
     sink: Sink
-    untuned: str | None = None  # a file in which runs that start from the same model share its scores
+    untuned: str  # a file in which runs that start from the same model share its scores
     stream: Stream = stream_here
     signal: Callable[[], Signal] = lambda: Signal.NONE
     peers: Peers = field(default_factory=Peers)
@@ -101,7 +101,8 @@ class Loop:
             kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
             raise RunError(
                 f"the loss or its gradient is not finite (NaN) at step {step.number}, on the records "
-                f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; try a lower train.lr, with another output."
+                f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; "
+                "try a lower train.lr, with another output."
             )
         seconds = time.perf_counter() - started
         line = {"step": step.number, "loss": loss, "lr": lr, "grad_norm": norm}
@@ -163,11 +164,10 @@ class Loop:
         return whole
 
     def _score_untuned(self) -> dict[str, float]:
-        file = self.untuned
-        metrics = self.peers.on_first(lambda: file and storage.read_json(file), "reading the cache")
+        metrics = self.peers.on_first(lambda: storage.read_json(self.untuned), "reading the cache")
         if not metrics:
             metrics = self._evaluate("validation").metrics(self.task)
-            self.peers.on_first(lambda: file and storage.write_json(file, metrics), "writing the cache")
+            self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
         self._record("evaluation", {"step": 0, "validation": metrics})
         return metrics
 

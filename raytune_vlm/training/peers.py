@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 class Peers:
     def __init__(self) -> None:
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank: int = dist.get_rank()
+        self.world: int = dist.get_world_size()
         self._group = dist.new_group(backend="gloo") if self.world > 1 else None
 
     def table(self, values: Sequence[float]) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class Collator:
             "paths": np.concatenate(layout.paths),
             **self._images(layout, samples, tokens),
         }
-        info = {
+        info: dict[str, Any] = {
             "padded": self.padded,
             "lengths": [len(path) for path in layout.paths],
             "reused": layout.reused,

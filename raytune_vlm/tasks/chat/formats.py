@@ -126,7 +126,7 @@ def _turn(value: Any) -> Turn:
     if said == "function_call":
         content = None
     is_parts = isinstance(content, list) and role != "tool" and any(isinstance(part, dict) for part in content)
-    parts = [_part(part) for part in content] if is_parts else [Text(as_text(content))]
+    parts = [_part(part) for part in (content if is_parts else [as_text(content)])]
     return Turn(role, parts, [_call(call) for call in calls], trained=message.get("weight") != 0)
 
 
