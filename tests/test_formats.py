@@ -232,6 +232,7 @@ def test_each_bad_record_is_rejected_with_its_line_and_reason(read, tmp_path):
         "no assistant turn": {"conversations": said("a")},
         "turn is empty": {"conversations": said("a", " ")},
         "no 'conversations' field": {"messages": []},
+        "no 'content' or 'value'": {"conversations": [{"from": "human", "text": "a"}]},
         "named fields": {"conversations": ["a", "b"]},
         "surrogate": {"conversations": said("\ud83d", "b")},
     }
@@ -240,7 +241,7 @@ def test_each_bad_record_is_rejected_with_its_line_and_reason(read, tmp_path):
     assert samples == [exchange("a", "b")]
     for line, (reason, reject) in enumerate(zip([*cases, "not valid JSON"], rejects, strict=True), 1):
         assert reject[0] == line and reason in reject[1]
-    with pytest.raises(UserError, match="12 of 13 records are unusable"):
+    with pytest.raises(UserError, match="13 of 14 records are unusable"):
         read.ready.accept()
 
 

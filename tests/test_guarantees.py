@@ -36,7 +36,7 @@ def assert_matches(run, oracle):
     expected = get_peft_model_state_dict(oracle.model)
     torch.testing.assert_close(run.weights(), expected, atol=2e-5, rtol=1e-3)
     assert run.result["after"]["loss"] == approx(oracle.mean_loss(VALIDATION).item(), abs=2e-5)
-    assert sorted(one["id"] for one in run.predictions()) == VALIDATION
+    assert [one["id"] for one in run.predictions()] == VALIDATION
     assert {one["id"]: one["prediction"] for one in run.predictions()} == {n: oracle.answer(n, 4) for n in VALIDATION}
 
 

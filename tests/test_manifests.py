@@ -123,7 +123,7 @@ def test_a_real_api_server_accepts_them(shared, tmp_path):
             assert not kubectl(
                 "apply", "--server-side", "-f-", text=gzip.decompress(crd.read_bytes()).decode()
             ).returncode
-        assert not kubectl("wait", "--for=condition=established", "crd", "--all").returncode
+        services.wait_until(lambda: not kubectl("get", "rayjobs,rayclusters").returncode, "the CRDs", 30)
         job, dry = printed("sweep.yaml"), ("apply", "--dry-run=server")
         done = [kubectl(*dry, "-k", "cluster"), kubectl(*dry, "-k", "cluster/jobs"), kubectl(*dry, "-f-", text=job)]
         assert [(one.stdout.count("created"), one.stderr) for one in done] == [(6, ""), (2, ""), (1, "")]

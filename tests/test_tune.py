@@ -1,6 +1,5 @@
 """Search spaces, and sweeps on a private Ray instance."""
 
-import json
 from collections import Counter
 
 import psutil
@@ -11,8 +10,10 @@ from pytest import approx
 from raytune_vlm import UserError, load_recipe
 from raytune_vlm.jobs.sweep import Sweep
 from raytune_vlm.search import TuneSettings
+from raytune_vlm.training.journal import read_metrics
 from tests.harness import command, finish, fit, read_run, ready_for, start_command, write_recipe
 from tests.pausing import Pauses
+from tests.services import wait_until
 from tests.test_train import assert_ends, running
 
 SPACE = {
@@ -107,12 +108,20 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
 
 
 @pytest.mark.ray
-def test_trials_run_at_once_until_the_time_limit(recipe_for, tmp_path):
+def test_trials_run_at_once_and_stop_on_a_signal_or_at_the_time_limit(recipe_for, tmp_path):
     recipe = recipe_for("llama") | {"output": str(tmp_path / "run")}
-    recipe["tune"] = {"space": {"train.max_steps": {"grid": [10**6, 1, 10**6, 1]}}, "concurrency": 2, "time_limit": 100}
-    recipe["tune"]["scheduler"], recipe["eval"]["every"] = "none", 10**6
-    command("tune", write_recipe(recipe, tmp_path / "r.yaml"))
-    result = json.loads((tmp_path / "run/result.json").read_text())
-    trials = {trial["id"][-1]: trial for trial in result["trials"]}
-    assert (result["status"], result["best"]["id"], trials["0"]["status"]) == ("finished", "trial-0001", "interrupted")
-    assert trials["0"]["steps"] > 0 and "3" not in trials
+    recipe["tune"] = {"space": {"train.max_steps": {"grid": [10**6, 1]}}, "concurrency": 2, "scheduler": "none"}
+    recipe["eval"]["every"] = 10**6
+    process = start_command("tune", file := write_recipe(recipe, tmp_path / "r.yaml"))
+    endless, short = (tmp_path / "run/trials" / name for name in ("trial-0000", "trial-0001"))
+    wait_until(lambda: (short / "result.json").exists() and len(read_metrics(str(endless))) > 1, "both trials", 300)
+    process.terminate()
+    assert "Interrupted" in finish(process, status=1)
+    assert list(endless.glob("checkpoints/*/manifest.json"))
+    command("tune", file, "tune.time_limit=1e-9")
+    result = read_run(tmp_path / "run").result
+    assert [(t["id"], t["status"]) for t in result["trials"]] == [
+        (short.name, "finished"),
+        (endless.name, "interrupted"),
+    ]
+    assert (result["status"], result["best"]["id"]) == ("finished", short.name)

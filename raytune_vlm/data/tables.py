@@ -104,7 +104,8 @@ def _parse_line(line: bytes) -> Any:
     except UnicodeDecodeError:
         return RecordError("the line is not UTF-8 text; save the file as UTF-8")
     except (ValueError, RecursionError) as error:
-        return RecordError(f"the line is not valid JSON: {error}")
+        hint = "; its lines end in a bare CR, so save it with LF or CRLF" if b"}\r{" in line else ""
+        return RecordError(f"the line is not valid JSON: {error}{hint}")
 
 
 def _line_units(file: str) -> Iterator[Unit]:

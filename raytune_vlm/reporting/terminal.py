@@ -156,7 +156,7 @@ def quiet(to_stderr: bool = False) -> Iterator[tuple[Terminal, Log]]:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with open(saved[1 + to_stderr], "w", closefd=False) as real:
+    with open(saved[1 + to_stderr], "w", errors="replace", closefd=False) as real:
         terminal, log = Terminal(real if ours in (sys.__stdout__, sys.__stderr__) else ours), Log()
         try:
             with redirect_stdout(sys.__stderr__), redirect_stderr(sys.__stderr__):

@@ -55,7 +55,7 @@ class Step:
 
     number: int
     batches: list[Batch]
-    samples: list[dict[str, Any]]  # each one's `id`, its `place` in the step and, in evaluation, its reference
+    samples: list[dict[str, Any]]  # each one's `id`, its `place` in the sources and, in evaluation, its reference
 
     def to_bytes(self) -> bytes:
         headers = [{**vars(batch), "arrays": list(batch.arrays), "pinned": {}} for batch in self.batches]

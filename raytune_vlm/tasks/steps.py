@@ -27,11 +27,11 @@ class StepMaker:
 
     def __call__(self, number: int) -> Step:
         draws = self.plan.draws(number)
-        places = balance(draws, self.world)[self.rank]
-        samples = [self._sample(draws[place]) for place in places]
+        own = [draws[place] for place in balance(draws, self.world)[self.rank]]
+        samples = [self._sample(draw) for draw in own]
         about: list[dict[str, Any]] = [
-            {"id": sample.row["id"], "place": place, **({} if self.training else self.task.reference(sample.row))}
-            for place, sample in zip(places, samples, strict=True)
+            {"id": sample.row["id"], "place": draw[:3], **({} if self.training else self.task.reference(sample.row))}
+            for draw, sample in zip(own, samples, strict=True)
         ]
         return Step(number, self.task.collate(samples, self.budget, self.training) if samples else [], about)
 

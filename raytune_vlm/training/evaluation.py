@@ -47,12 +47,10 @@ def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], 
     tally = Tally()
     for batch in batches:
         sums, answers = model(batch, request)
-        predictions = []
-        for member, answer in zip(batch.members, answers, strict=False):
-            sample = step.samples[member]
-            predictions.append(
-                {"id": sample["id"], "prediction": answer, **sample, "place": [step.number, sample["place"]]}
-            )
+        samples = [step.samples[member] for member in batch.members]
+        predictions = [
+            {"id": one["id"], "prediction": answer, **one} for one, answer in zip(samples, answers, strict=False)
+        ]
         tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions))
     return tally
 

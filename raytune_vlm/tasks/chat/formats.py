@@ -56,7 +56,7 @@ def _split_marks(part: Text | Image) -> list[Text | Image]:
         return [part]
     pieces: list[Text | Image] = []
     for text in _MARK.split(part.text):
-        pieces += [Text(text), Image(None)] if text else [Image(None)]
+        pieces += [Text(text), Image(None)] if text.strip() else [Image(None)]
     return pieces[:-1]
 
 
@@ -125,6 +125,8 @@ def _turn(value: Any) -> Turn:
     role = _ROLES.get(said, said)
     if said == "function_call":
         content = None
+    elif content is None and not calls:
+        raise RecordError(f"a {said} turn has no 'content' or 'value'")
     is_parts = isinstance(content, list) and role != "tool" and any(isinstance(part, dict) for part in content)
     parts = [_part(part) for part in (content if is_parts else [as_text(content)])]
     return Turn(role, parts, [_call(call) for call in calls], trained=message.get("weight") != 0)
