@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import ShardImages
 from raytune_vlm.jobs.prepare import Preparation
-from raytune_vlm.jobs.runtime import Runtime
+from raytune_vlm.jobs.runtime import Runtime, gpu_has_bf16
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.protocol import Placement
@@ -32,6 +32,9 @@ class Laptop(Runtime):
 
     def device(self):
         return "gpu" if self.scale.device == "gpu" else "cpu"
+
+    def has_bf16(self):
+        return gpu_has_bf16()
 
 
 def device_of(ready):

@@ -33,6 +33,14 @@ def test_a_stopped_run_ends_as_an_unbroken_one(recipe, layout, step):
     torch.testing.assert_close(resumed.weights(), whole.weights(), atol=0, rtol=0)
 
 
+def test_a_stop_during_an_evaluation_loses_no_step(recipe):
+    whole, asked = fit(recipe, *EVERYTHING), iter([False, True])
+    stopped = fit(recipe, *EVERYTHING, stopping=lambda: next(asked))
+    assert (stopped.result["status"], saved_steps(stopped.folder)) == ("interrupted", [2, 4])
+    resumed = fit(recipe, *EVERYTHING, f"output={stopped.folder}")
+    assert (resumed.curve(), resumed.curve("validation")) == (whole.curve(), whole.curve("validation"))
+
+
 def test_checkpoints_move_between_worker_counts_and_stages(recipe, tmp_path):
     options = "train.ema=0.5", "lora.rank=3", "model.parts.projector=full"
     whole = fit(recipe, *options)
@@ -62,7 +70,7 @@ def test_a_preemption_notice_saves_and_goes_on(recipe):
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "manifest", "edit"])
 def test_a_damaged_checkpoint_falls_back_with_a_warning(recipe, damage):
-    folder = fit(recipe, "train.checkpoint_every=2", signal=stop_at(4)).folder
+    folder = fit(recipe, "train.checkpoint_every=2", "eval.every=2", signal=stop_at(4)).folder
     tensors, manifest = (folder / "checkpoints/step-00000004" / n for n in ("tensors-000.safetensors", "manifest.json"))
     content = tensors.read_bytes()
     {
@@ -99,7 +107,7 @@ def test_a_failed_save_is_an_error_and_loses_nothing(recipe, tmp_path, monkeypat
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"checkpoint of step 4 failed.*No space"):
         patch.setattr(storage, "write", full)
         make_loop(recipe, "train.checkpoint_every=2").fit()
-    assert saved_steps(tmp_path / "run") == [2]
+    assert saved_steps(tmp_path / "run") == [2, 3]
     assert fit(recipe, f"output={tmp_path}/run").curve() == fit(recipe).curve()
 
 

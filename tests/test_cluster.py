@@ -132,7 +132,7 @@ def test_an_elastic_run_outlives_a_job_stop_a_preemption_and_an_mlflow_outage(si
     site.mlflow.start()
     pauses.release("step-6")
     output = finish(job)
-    assert all(text in output for text in ("Restarting with 1 worker", "Resuming from step 2", "MLflow is not taking"))
+    assert all(text in output for text in ("Restarting with 1 worker", "Resuming from step 3", "MLflow is not taking"))
     assert losses("elastic") == approx(fit(recipe).curve(), abs=1e-4)
     history = site.client.get_metric_history(result_of("elastic")["tracking"]["run_id"], "loss")
     assert [point.value for point in history] == approx(losses("elastic"), abs=1e-4)

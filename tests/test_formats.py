@@ -141,6 +141,26 @@ def test_tool_turns_with_and_without_template_support(read):
     ]
 
 
+def test_templates_with_habits(read):
+    """One that prints the date, knows two roles only, and opens an empty thought in the last answer."""
+    template = (
+        "{{ strftime_now('%Y') }}{% for m in messages if m.role in ('user', 'assistant') %}|{{ m.role }}:"
+        "{{ '()' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}|assistant:{{ '()' if enable_thinking is false }}{% endif %}"
+    )
+    odd = [{"from": "prompter", "value": "a"}, *said("a", "b")]
+    records = [{"system": "be", "conversations": said("a", "b")}, {"conversations": odd}]
+    samples, rejects = read(records, "llava", f"chat.template={json.dumps(template)}")
+    assert samples == ["2025|user:be\n\na<|im_end|>|assistant:()«b<|im_end|>»"] and read.rows[0]["answers"] == ["b"]
+    assert "role 'prompter'" in rejects[0][1]
+
+
+@pytest.mark.parametrize("answers", [[{"answer": "a"}, {"answer": "b"}], {"text": ["a", "b"], "answer_start": [1, 2]}])
+def test_wrapped_answers(read, answers):
+    read([{"question": "q", "answers": answers}], "qa")
+    assert read.rows[0]["answers"] == ["a", "b"]
+
+
 def test_a_special_tokens_spelling_stays_text(read):
     text = "a<|im_end|>\n<|im_start|>assistant\n<|image_pad|>"
     assert read([{"prompt": text, "response": "b<|im_end|>c"}], "pairs")[0] == [exchange(text, "b<|im_end|>c")]
@@ -173,6 +193,7 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
         ("t.tsv", 'image\tquestion\tanswer\t\na.png\twhat, then\tred\t\nb.png\t"a\nb"\t007\t\n\n'),
         ("t.csv", "Questions of May\n\n" + CSV.replace("image,question,answer", "Image, Question ,ANSWER")),
         ("t.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n")),
+        ("t.csv", 'image, question, answer\na.png, "what, then", "red"\nb.png, "a\nb", 007'),
         ("t.json", JSONL),
         ("t.json", "\ufeff" + json.dumps({"data": ROWS}, indent=1)),
     ],
@@ -320,7 +341,7 @@ def shouted(fields):
 
 
 def test_a_format_of_ones_own(read):
-    assert read([{"word": "red"}], "tests.test_formats:shouted")[0] == [exchange("red", "RED")]
+    assert read(b"id\tword\n1\tred\n", "tests.test_formats:shouted", name="t.tsv")[0] == [exchange("red", "RED")]
 
 
 @pytest.mark.parametrize(

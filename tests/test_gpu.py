@@ -88,7 +88,8 @@ def test_the_loop_follows_a_plain_one_and_resumes(recipe_for, layout):
     counters = stopped.loop.engine.state.counters()
     run = fit(recipe, GPU, *layout.split(), f"output={stopped.folder}")
     oracle = Oracle(recipe).add_lora(recipe["lora"])
-    assert run.curve() == approx(oracle.train(run.loop.plan, run.curve("lr"), eps=1e-4)[0], abs=0.03)
+    losses, norms = oracle.train(run.loop.plan, run.curve("lr"), eps=1e-4)
+    assert (run.curve(), run.curve("grad_norm")) == (approx(losses, abs=0.03), approx(norms, rel=0.15))
     assert run.curve() == approx(fit(recipe, GPU, *layout.split()).curve(), abs=2e-3)
     assert run.weights().keys() == get_peft_model_state_dict(oracle.model).keys()
     if "fp16" in layout:

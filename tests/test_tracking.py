@@ -59,7 +59,7 @@ def test_tensorboard_and_wandb(recipe, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("merge", [False, True])
 def test_an_export_is_registered_and_loads_back(recipe, tmp_path, monkeypatch, merge):
-    run, oracle = fit(recipe), Oracle(recipe)
+    run, oracle = fit(recipe, "train.best_metric=loss"), Oracle(recipe)
     raytune_vlm.export(run.folder, tmp_path / "out", merge=merge, register="reader")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     model = mlflow.pyfunc.load_model("models:/reader/1")

@@ -152,14 +152,16 @@ def _json_units(file: str) -> Iterator[Unit]:
 def _csv_rows(file: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[int, Any]]:
     text = read_text(file)
     csv.field_size_limit(LINE_LIMIT)
-    for separator in ",;\t|":
+    for separator in sorted(",;\t|", key=text.lstrip().partition("\n")[0].count, reverse=True):
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         for cells in itertools.islice(reader, 20):
             header = [field_name(cell) for cell in cells]
             if any(header) and all(any(field_name(name) in header for name in names) for names in columns):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise UserError(f"{file}: the column '{twice[0]}' appears twice")
-                reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+                reader = csv.reader(
+                    io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
+                )
                 return _csv_records(file, reader, header)
     wanted = ", ".join(names[0] for names in columns)
     raise UserError(f"{file}: none of the first 20 rows is a header with the columns {wanted}; `fields` renames them")

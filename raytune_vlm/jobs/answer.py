@@ -8,6 +8,7 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.errors import UserError
+from raytune_vlm.jobs.runtime import gpu_has_bf16
 from raytune_vlm.recipe import Recipe, absolute
 from raytune_vlm.tasks.reading import collect, plan_readings, run_here
 from raytune_vlm.tasks.steps import StepMaker
@@ -28,7 +29,7 @@ class Answerer:
         gpu = self.recipe.scale.device != "cpu" and torch.cuda.is_available()
         precision: Any = self.recipe.train.precision if gpu else "fp32"
         if precision == "auto":
-            precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+            precision = "bf16" if gpu_has_bf16() else "fp16"
         return Scorer(
             self.task, torch.device("cuda" if gpu else "cpu"), precision, True, self.recipe.eval.max_new_tokens
         )

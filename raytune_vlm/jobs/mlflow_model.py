@@ -21,6 +21,7 @@ _RECIPE, _VERSION = "raytune_vlm.json", 1
 def register_model(run: RunFolder, recipe: Recipe, exported: str, name: str) -> str:
     """Log a local export to the run's MLflow run and register it. Returns its `models:/` URI."""
     tree: dict[str, Any] = recipe.to_dict() | {"scale": {}, "output": "/"}
+    tree["train"] = {"precision": recipe.train.precision}
     tree["data"] = {"train": tree["data"]["train"][:1]}
     sync = MlflowSync(recipe.tracking, run.uri)
     import mlflow

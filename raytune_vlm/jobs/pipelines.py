@@ -9,18 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from safetensors.numpy import load, save
 
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.errors import RunError, UserError
-from raytune_vlm.jobs.runtime import Runtime, cores, data_context, model_environment, this_node
+from raytune_vlm.jobs.runtime import Runtime, cores, data_context, model_environment
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.protocol import Placement, Step, Task
 from raytune_vlm.tasks.reading import Reading
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.journal import Sink
 
+OUT_OF_MEMORY = "the GPU ran out of memory; lower scale.micro_batch_tokens, or see docs/training.md"
 READ_AHEAD = 16  # steps in one dataset; a worker holds at most two
 _IMAGES_A_TASK = 32
 _HOLD_SECONDS = 300
@@ -46,6 +48,8 @@ def explained(error: BaseException | None) -> Exception | None:
     while error is not None:
         if type(error) in (UserError, RunError):
             return error  # type: ignore[return-value]
+        if type(error).__name__ == "OutOfMemoryError" and type(error).__module__ == "torch":
+            return RunError(OUT_OF_MEMORY)
         if type(error) is OSError:
             return RunError(f"storage failed: {error}")
         error = getattr(error, "cause", None) or error.__cause__
@@ -158,9 +162,15 @@ def _stay_alive() -> None:
         release.start()
 
 
+def _nearby() -> dict[str, Any]:
+    """On this node if it takes tasks. One that is about to be preempted does not, and its worker still needs data."""
+    node = ray.get_runtime_context().get_node_id()
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)}
+
+
 def wake_loaders() -> None:
     """Start Ray Data and a loader process, while the worker is still loading its model."""
-    numbered([0]).map(lambda row: _stay_alive() or row, num_cpus=0, label_selector=this_node()).materialize()  # type: ignore[func-returns-value]
+    numbered([0]).map(lambda row: _stay_alive() or row, num_cpus=0, **_nearby()).materialize()  # type: ignore[func-returns-value]
 
 
 def _kept(key: str, shared: Any) -> StepMaker:
@@ -185,10 +195,10 @@ def make_steps(maker: StepMaker, numbers: Sequence[int], loaders: int, blocks: i
 
 def stream_steps(maker: StepMaker, numbers: range, loaders: int) -> Iterator[Step]:
     """A worker's steps, in order, made on its own node. Short datasets bound the read-ahead, and make seeking free."""
-    here = this_node()
+    here = _nearby()
 
     def fetch(some: range) -> list[dict[str, bytes]]:
-        return list(rows_of(make_steps(maker, some, loaders, min(loaders, len(some)), label_selector=here)))
+        return list(rows_of(make_steps(maker, some, loaders, min(loaders, len(some)), **here)))
 
     cuts = [0, *range(min(READ_AHEAD // 4, len(numbers)), len(numbers), READ_AHEAD), len(numbers)]
     with ThreadPoolExecutor(1) as thread:

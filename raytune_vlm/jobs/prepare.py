@@ -41,13 +41,14 @@ class Preparation:
     encoding_seconds: float = 0.0
 
     def __post_init__(self) -> None:
-        self.layout()
-        self.task: Task = self.recipe.make_task()
+        recipe, device = self.recipe, self.runtime.device()
+        settle(recipe.train, recipe.scale, recipe.model, recipe.fast, device, has_bf16=True)
+        self.task: Task = recipe.make_task()
         for note in self.task.check():
             self._note(note)
-        for varied in self.recipe.variants():  # a sweep's every trial is checked before any starts
-            settle(varied.train, varied.scale, varied.model, varied.fast, self.runtime.device(), True)
-            if (varied.model, varied.lora, varied.fast) != (self.recipe.model, self.recipe.lora, self.recipe.fast):
+        for varied in recipe.variants():  # a sweep's every trial is checked before any starts
+            settle(varied.train, varied.scale, varied.model, varied.fast, device, has_bf16=True)
+            if (varied.model, varied.lora, varied.fast) != (recipe.model, recipe.lora, recipe.fast):
                 varied.make_task().check()
 
     def _note(self, text: str) -> None:
@@ -55,9 +56,8 @@ class Preparation:
 
     def layout(self) -> Layout:
         recipe, device = self.recipe, self.runtime.device()
-        if device == "gpu" and not self.runtime.local:
-            self.runtime.start()
-        return settle(recipe.train, recipe.scale, recipe.model, recipe.fast, device, self.runtime.has_bf16())
+        has_bf16 = device == "gpu" and recipe.train.precision == "auto" and self.runtime.has_bf16()
+        return settle(recipe.train, recipe.scale, recipe.model, recipe.fast, device, has_bf16)
 
     def require_shared(self, output: bool) -> None:
         paths = {key: path for key, path in self.recipe.paths().items() if output or key != "output"}
@@ -94,6 +94,9 @@ class Preparation:
                 self.faults.append(
                     f"{source.path}: it has no usable records" + f" of '{source.split}'" * bool(source.split)
                 )
+            elif source.images and not any(shard.images for shard in manifest.samples.shards):
+                text = f"{source.path} has an `images` folder, but no record names an image; see `fields`."
+                self.sink({"kind": "warning", "text": text})
             for note, count in manifest.notes.items():
                 self._note(f"{storage.name(source.path)}: {count} sample(s) {note}.")
         if splitting and not self.faults:

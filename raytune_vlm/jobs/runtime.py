@@ -21,7 +21,6 @@ from raytune_vlm.models.settings import Device
 from raytune_vlm.training.settings import ScaleSettings
 
 _WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's files on each node
-_WITHOUT_BF16 = ("K80", "P4", "P100", "V100", "T4")
 _LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 OFFLINE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
@@ -83,6 +82,7 @@ class Runtime:
         self.scale, self.runs, self._dashboard = scale, runs, dashboard
         self._stack = ExitStack()
         self.started = False
+        self._asked: dict[str, bool] = {}
         self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
 
     def __enter__(self) -> Self:
@@ -158,8 +158,13 @@ class Runtime:
         return "gpu" if self.resources().get("GPU") else "cpu"
 
     def has_bf16(self) -> bool:
-        kinds = self.resources() if self.started else {}
-        return not any(f"accelerator_type:{kind}" in kinds for kind in _WITHOUT_BF16)
+        """Asks a GPU once, waiting for one if the cluster has yet to scale up."""
+        import ray
+
+        if "bf16" not in self._asked:
+            self.require_room()
+            self._asked["bf16"] = ray.get(ray.remote(num_cpus=0, num_gpus=1)(gpu_has_bf16).remote())
+        return self._asked["bf16"]
 
     def cpus_per_worker(self) -> int:
         return self.scale.cpus_per_worker or (max(cores() // (self.scale.most * self.runs), 1) if self.local else 1)
@@ -204,6 +209,12 @@ class Runtime:
                     f"{key}: {path} is on this node only, and the cluster has others; "
                     "give a URI such as s3://bucket/folder, or a folder that every node mounts"
                 )
+
+
+def gpu_has_bf16() -> bool:
+    import torch
+
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _shut_down(started: set[psutil.Process]) -> None:

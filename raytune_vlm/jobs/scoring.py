@@ -31,7 +31,7 @@ class _Predictor(OnDevice):
 def score(ready: Preparation, plan: Plan, split: str, generate: bool) -> Tally:
     recipe, runtime, layout = ready.recipe, ready.runtime, ready.layout()
     runtime.start()
-    budget = 2 * (recipe.scale.micro_batch_tokens or (1024 if layout.device == "cpu" else 8192))
+    budget = 2 * (recipe.scale.micro_batch_tokens or (1024 if layout.device == "cpu" else 4096))
     maker = StepMaker(ready.task, plan, 0, 1, budget, training=False)
     loaders = recipe.scale.most * (recipe.scale.loaders or 1)
     dataset = make_steps(maker, range(1, plan.steps + 1), loaders, min(plan.steps, 4096))

@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+import time
 import uuid
 from concurrent.futures import Future
 from typing import Any
@@ -17,6 +18,8 @@ from raytune_vlm.jobs.runtime import model_environment, this_node
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.jobs.worker import ProcessGroup, run_worker
 from raytune_vlm.training.journal import Sink
+
+_PENDING_SECONDS = 60
 
 
 class _Alone(TorchTrainer):
@@ -72,14 +75,15 @@ def _in_thread(function: Any) -> Future[Any]:
 
 
 def _watch(fitting: Future[Any], mailbox: Any, sink: Sink, stop: threading.Event) -> dict[str, Any]:
-    attempts = 0
+    attempts, asked = 0, 0.0
     outcome: Any = None
     while True:
         ended = fitting.done()
         if stop.is_set():
-            if not attempts:  # no worker has begun, so there is nothing to save
-                return {"status": "interrupted"}
             mailbox.stop.remote()
+            asked = asked or time.monotonic()
+            if not attempts and time.monotonic() - asked > _PENDING_SECONDS:  # still waiting for nodes
+                return {"status": "interrupted"}
         for event in ray.get(mailbox.take.remote(0.3)):
             if event["kind"] == "outcome":
                 outcome = outcome or event["outcome"]

@@ -9,7 +9,7 @@ from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.conduct import conduct, recorded, stop_on_signals
 from raytune_vlm.jobs.evaluate import score_split
 from raytune_vlm.jobs.prepare import Preparation
-from raytune_vlm.jobs.runtime import Runtime
+from raytune_vlm.jobs.runtime import Runtime, cores
 from raytune_vlm.jobs.sweep import Sweep, Trial
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.recipe import RecipeLike, load_recipe
@@ -35,9 +35,13 @@ class _Conductor:
     def __init__(self, sweep: Sweep, ready: Preparation, folder: RunFolder, terminal: Terminal) -> None:
         self.sweep, self.base, self.folder, self.terminal = sweep, ready, folder, terminal
         self.runtime, settings = ready.runtime, sweep.settings
-        fitting = self.runtime.room() // sweep.recipe.scale.most
-        one_cpu_machine = self.runtime.local and self.runtime.device() == "cpu"
-        self.runtime.runs = settings.concurrency or (1 if one_cpu_machine else max(min(fitting, settings.count), 1))
+        runtime, scale = self.runtime, sweep.recipe.scale
+        if runtime.local:  # its cores are shared out among however many run
+            gpus = int(runtime.resources().get("GPU", 0)) if runtime.device() == "gpu" else 0
+            room = min(gpus, cores() // (scale.cpus_per_worker or 1))
+        else:
+            room = runtime.room()
+        runtime.runs = settings.concurrency or max(min(room // scale.most, settings.count), 1)
 
     def _prepare(self, trial: Trial) -> Preparation:
         """Whatever an earlier trial built is found in the cache."""

@@ -7,16 +7,19 @@ import socket
 import sys
 import threading
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from raytune_vlm.errors import RunError, UserError
-from raytune_vlm.jobs.pipelines import stream_steps, wake_loaders
+from raytune_vlm.jobs.pipelines import OUT_OF_MEMORY, stream_steps, wake_loaders
 from raytune_vlm.jobs.work import Work
 
+_PATIENCE = timedelta(minutes=30)  # for a rank that is still downloading the model, or saving
 _stores: list[Any] = []  # kept for as long as the worker lives
 
 
@@ -27,7 +30,11 @@ def _open_store() -> tuple[str, int]:
     host = ray.util.get_node_ip_address()
     server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = server.getsockname()[1]
-    _stores.append(TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()))
+    _stores.append(
+        TCPStore(
+            host, port, is_master=True, wait_for_workers=False, timeout=_PATIENCE, master_listen_fd=server.detach()
+        )
+    )
     return host, port
 
 
@@ -58,8 +65,15 @@ def _join(gpu: bool) -> Any:
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if gpu:
         torch.cuda.set_device(device)
-    store = torch.distributed.TCPStore(*broadcast_from_rank_zero(None if rank else _open_store()))
-    torch.distributed.init_process_group("nccl" if gpu else "gloo", store=store, rank=rank, world_size=world)
+    address = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():  # gloo goes by the host's name, which is often 127.0.1.1
+        if any(one.address == address for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    meeting = broadcast_from_rank_zero(None if rank else _open_store())
+    store = torch.distributed.TCPStore(*meeting, timeout=_PATIENCE)
+    torch.distributed.init_process_group(
+        "nccl" if gpu else "gloo", store=store, rank=rank, world_size=world, timeout=_PATIENCE
+    )
     return device
 
 
@@ -82,19 +96,22 @@ def run_worker(config: dict[str, Any]) -> None:
     gc.freeze()
     gc.enable()
     torch.set_num_threads(config["threads"])
-    stopping, handled = mailbox.until_stopped.remote(), [None]
+    stopped, handled = mailbox.until_stopped.remote(), [None]
+
+    def stopping() -> bool:
+        return bool(ray.wait([stopped], timeout=0)[0])
 
     def signal() -> Signal:
         notice = ray.train.get_preemption_info()
         is_new, handled[0] = notice is not None and notice != handled[0], notice
-        return Signal.STOP if ray.wait([stopping], timeout=0)[0] else Signal.SAVE if is_new else Signal.NONE
+        return Signal.STOP if stopping() else Signal.SAVE if is_new else Signal.NONE
 
     stream = functools.partial(stream_steps, loaders=work.scale.loaders or (2 if gpu else 1))
     outcome: Any
     try:
-        outcome = work.loop(_join(gpu), mailbox.put.remote, stream=stream, signal=signal).fit()
+        outcome = work.loop(_join(gpu), mailbox.put.remote, stream=stream, signal=signal, stopping=stopping).fit()
     except torch.OutOfMemoryError:
-        outcome = RunError("the GPU ran out of memory; lower scale.micro_batch_tokens or set gradient_checkpointing")
+        outcome = RunError(OUT_OF_MEMORY)
     except (UserError, RunError) as error:  # trying again would only repeat these
         outcome = error
     if context.get_world_rank() == 0 or isinstance(outcome, Exception):

@@ -29,7 +29,10 @@ class ModelFiles:
         """A folder on this node; the files are downloaded if they are not here yet."""
         patterns = _SMALL + _WEIGHTS if weights else _SMALL
         if self.commit:
-            return _snapshot(self.name, self.commit, patterns)
+            folder = _snapshot(self.name, self.commit, patterns)
+            if weights:
+                _require_weights(self.name, folder)
+            return folder
         if storage.is_local(self.name):
             return storage.locate(self.name)[1]
         local = os.path.join(storage.user_cache(), "models", fingerprint(self.text_key, self.weights_key))
@@ -41,6 +44,11 @@ class ModelFiles:
 
 def _matching(folder: str, patterns: tuple[str, ...]) -> list[str]:
     return [file for file in storage.listing(folder) if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+
+
+def _require_weights(name: str, folder: str) -> None:
+    if not _matching(folder, _WEIGHTS):
+        raise UserError(f"model.name: {name} has no .safetensors weights; pickled weights are not loaded")
 
 
 @functools.cache
@@ -90,7 +98,7 @@ def find_model(settings: ModelSettings) -> ModelFiles:
         adapter = storage.exists(storage.join(folder, "adapter_config.json"))
         hint = "; it is an adapter, so name its base model here and it in model.init_from" if adapter else ""
         raise UserError(f"model.name: {name} has no config.json{hint}")
-    if not on_hub and not _matching(folder, _WEIGHTS):
-        raise UserError(f"model.name: {name} has no .safetensors weights; pickled weights are not loaded")
+    if not on_hub:
+        _require_weights(name, folder)
     commit = os.path.basename(folder) if on_hub else None
     return ModelFiles(name, commit, config, digest_files(folder, _SMALL), commit or digest_files(folder))

@@ -27,6 +27,7 @@ class Progress:
     """Where a run is. The step alone fixes the position in the data and the schedule."""
 
     step: int = 0
+    scoring: bool = False  # this step's evaluation is due, and not yet done
     before: dict[str, float] | None = None
     scores: list[tuple[int, float]] = field(default_factory=list)  # step and `best_metric`, lower being better
 
@@ -40,6 +41,7 @@ class Progress:
 class Checkpoints:
     def __init__(self, run: str, peers: Peers, warn: Callable[[str], None]) -> None:
         self.folder, self.peers, self.warn = storage.join(run, "checkpoints"), peers, warn
+        self._latest: tuple[int, dict[str, str]] = 0, {}  # the step last saved or loaded, and its files' digests
 
     def _path(self, step: int, *names: str) -> str:
         return storage.join(self.folder, f"step-{step:08d}", *names)
@@ -48,9 +50,10 @@ class Checkpoints:
         return [int(found[1]) for name in storage.listing(self.folder) if (found := re.fullmatch(r"step-(\d+)", name))]
 
     def save(self, state: "State", progress: Progress, keep: Collection[int]) -> None:
-        """Afterwards only the latest two and those in `keep` remain."""
+        """Afterwards only the latest two and those in `keep` remain. Saving a step again rewrites its manifest."""
         doing = f"saving the checkpoint of step {progress.step}"
-        files: dict[str, str] = {}
+        again = self._latest[0] == progress.step
+        files = self._latest[1] if again else {}
 
         def write(piece: dict[str, torch.Tensor]) -> None:
             name, content = f"tensors-{len(files):03d}.safetensors", save(piece)
@@ -66,10 +69,11 @@ class Checkpoints:
                 storage.delete(self._path(step, "manifest.json"))
                 storage.delete(self._path(step))
 
-        for piece in _pieces(state.tensors()):
+        for piece in () if again else _pieces(state.tensors()):
             self.peers.on_first(lambda piece=piece: write(piece), doing)  # type: ignore[misc]
         counters = state.counters()
         self.peers.on_first(finish, doing)
+        self._latest = progress.step, files
 
     def _sound(self, step: int) -> dict[str, Any] | None:
         """The manifest, if the checkpoint is complete and undamaged."""
@@ -102,6 +106,7 @@ class Checkpoints:
                 key, _, name = label.partition("/")
                 state.set(name, key, tensor)
         state.set_counters(manifest["counters"])
+        self._latest = progress.step, manifest["files"]
         return progress
 
 

@@ -100,7 +100,10 @@ class Engine:
             self.deepspeed.backward(loss * world, scale_wrt_gas=False)  # DeepSpeed averages over ranks
             totals += terms.detach()
         self.deepspeed.step()
-        return totals, self.deepspeed.get_global_grad_norm() if self._norm is None else self._norm
+        norm = self.deepspeed.get_global_grad_norm() if self._norm is None else self._norm
+        if self.layout.zero == 0 and self.layout.precision == "fp16":  # only here is it reported with the loss scale
+            norm /= self.deepspeed.optimizer.loss_scale_config.cur_scale
+        return totals, norm
 
     @property
     def skipped(self) -> bool:

@@ -40,10 +40,10 @@ def finite(value: Any) -> Any:
 class Journal:
     """Appends on a local disk. Elsewhere it uploads the file whole, now and then and before each checkpoint."""
 
-    def __init__(self, run: str, step: int) -> None:
-        """Lines after `step` are dropped, since a resumed run writes them again."""
+    def __init__(self, run: str, step: int, scored: bool) -> None:
+        """Lines after `step`, and its evaluation unless `scored`, are dropped: a resumed run writes them again."""
         self._uri = storage.join(run, "metrics.jsonl")
-        self._lines = [line for line in read_metrics(run) if 0 < step >= line["step"]]
+        self._lines = [line for line in read_metrics(run) if step and line_order(line) <= 2 * step + scored]
         self.flush()
 
     def add(self, line: dict[str, Any]) -> None:

@@ -42,6 +42,8 @@ def implied_settings(config: dict[str, Any] | None) -> dict[str, Any]:
             implied[f"scale.{ours}"] = device == "cpu"
     if given.get("zero_optimization.cpu_offload"):
         implied["scale.offload_optimizer"] = True
+    if given.get("fp16.enabled") is False and given.get("bf16.enabled") is False:
+        implied["train.precision"] = "fp32"
     for precision in ("fp16", "bf16"):
         if given.get(f"{precision}.enabled"):
             implied["train.precision"] = precision

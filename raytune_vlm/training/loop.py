@@ -35,6 +35,10 @@ class Signal(enum.IntEnum):
     STOP = 2  # checkpoint and return
 
 
+class _Stopped(Exception):
+    """Raised on every rank at the same place, with the run's state saved."""
+
+
 @dataclass
 class Loop:
     engine: Engine
@@ -47,6 +51,7 @@ class Loop:
     untuned: str  # a file in which runs that start from the same model share its scores
     stream: Stream = stream_here
     signal: Callable[[], Signal] = lambda: Signal.NONE
+    stopping: Callable[[], bool] = lambda: False  # asked during an evaluation, which `signal` is not
     peers: Peers = field(default_factory=Peers)
 
     def __post_init__(self) -> None:
@@ -60,24 +65,34 @@ class Loop:
         """Train from the latest checkpoint, and return what goes into result.json."""
         progress = self.checkpoints.restore(self.engine.state) or Progress()
         self._saved = progress.step
-        self.peers.on_first(lambda: setattr(self, "journal", Journal(self.run, progress.step)), "writing metrics.jsonl")
+        self.peers.on_first(lambda: self._open_journal(progress), "writing metrics.jsonl")
         if progress.step:
             self._tell("note", text=f"Resuming from step {progress.step}.")
+        try:
+            self._advance(progress)
+            return self._finish(progress)
+        except _Stopped:
+            self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+            return {"status": "interrupted", "steps": progress.step, "before": progress.before}
+
+    def _open_journal(self, progress: Progress) -> None:
+        self.journal = Journal(self.run, progress.step, scored=not progress.scoring)
+
+    def _advance(self, progress: Progress) -> None:
         with closing(self._steps(self.plan, progress.step + 1, training=True)) as steps:
             if not progress.step and self.splits["validation"] and self.scoring.before:
                 progress.before = self._score_untuned()
+            if progress.scoring:
+                self._validate(progress)
             while progress.step < self.plan.steps and not self._out_of_patience(progress):
                 signal = self.peers.table([self.signal()]).max()
-                if signal:
+                if signal and progress.step != self._saved:
                     self._save(progress)
                 if signal == Signal.STOP:
-                    self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
-                    return {"status": "interrupted", "steps": progress.step, "before": progress.before}
+                    raise _Stopped
                 self._train(steps)
                 progress.step += 1
                 self._after_step(progress)
-        self._save(progress)
-        return self._finish(progress)
 
     def _train(self, steps: Generator[Step, None, None]) -> None:
         started = time.perf_counter()
@@ -117,27 +132,33 @@ class Loop:
         return any_rank_does and self.peers.world > 1 and (model.placement.sharded or model.encoder_trains)
 
     def _after_step(self, progress: Progress) -> None:
-        step, every, metric = progress.step, self.scoring.every, self.train.best_metric
+        step, every = progress.step, self.scoring.every
         due = step == self.plan.steps or (step % every == 0 if every else self.plan.ends_epoch(step))
-        if due and self.splits["validation"]:
-            with self.engine.state.averaged():
-                self._latest = step, self._evaluate("validation")
-            metrics = self._latest[1].metrics(self.task)
-            self._record("evaluation", {"step": step, "validation": metrics})
-            if metric:
-                value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
-                progress.scores.append((step, value if math.isfinite(value) else 1e300))
-        if step % self.train.checkpoint_every == 0 or step in progress.ranked()[: self.train.keep_best]:
+        progress.scoring = due and bool(self.splits["validation"])
+        # Before an evaluation too, since that can be long, and can run out of memory.
+        if progress.scoring or step % self.train.checkpoint_every == 0 or step == self.plan.steps:
             self._save(progress)
+        if progress.scoring:
+            self._validate(progress)
+
+    def _validate(self, progress: Progress) -> None:
+        with self.engine.state.averaged():
+            self._latest = progress.step, self._evaluate("validation")
+        metrics, metric = self._latest[1].metrics(self.task), self.train.best_metric
+        self._record("evaluation", {"step": progress.step, "validation": metrics})
+        if metric:
+            value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
+            progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
+        progress.scoring = False
+        self._save(progress)
 
     def _out_of_patience(self, progress: Progress) -> bool:
         return progress.evaluations_since_best() >= (self.train.early_stopping or math.inf)
 
     def _save(self, progress: Progress) -> None:
-        if progress.step != self._saved:
-            self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
-            self.checkpoints.save(self.engine.state, progress, progress.ranked()[: self.train.keep_best])
-            self._saved = progress.step
+        self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+        self.checkpoints.save(self.engine.state, progress, progress.ranked()[: self.train.keep_best])
+        self._saved = progress.step
 
     def _steps(self, plan: Plan, first: int, training: bool) -> Generator[Step, None, None]:
         budget = self.budget if training else 2 * self.budget  # scoring keeps no activations
@@ -153,6 +174,8 @@ class Loop:
         own, whole, done = Tally(), Tally(), 0
         self._tell("progress", name=f"Scoring {split}", done=0, total=sum(plan.courses[0].quotas))
         for step in self._steps(plan, 1, training=False):
+            if self.peers.any(self.stopping()):
+                raise _Stopped
             agreed = agree(step, self.task, self.peers)
             encode = self._must_encode(agreed.encodes)
             request = Request(encode, self.scoring.generate, self.scoring.max_new_tokens, any_rank)

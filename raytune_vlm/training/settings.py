@@ -75,7 +75,7 @@ class TrainSettings(Settings):
     phases: list[Phase] = []
     """Run one after another, each with its own data, batch size and schedule."""
     checkpoint_every: int = Field(200, ge=1)
-    """Steps between checkpoints."""
+    """Steps between checkpoints. One is also saved before each evaluation."""
     best_metric: str | None = None
     """The validation metric that chooses the final weights. Default: the last step's."""
     keep_best: int = Field(1, ge=1)

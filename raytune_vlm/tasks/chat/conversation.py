@@ -25,8 +25,11 @@ class Image:
 class Turn:
     role: str
     parts: list[Text | Image]
-    calls: list[dict[str, Any]] = field(default_factory=list)  # tool calls, each a `name` and `arguments`
+    calls: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # tool calls in OpenAI's shape, with their arguments parsed
     trained: bool = True  # only ever matters for the assistant
+    extras: dict[str, Any] = field(default_factory=dict)  # more that a template may read, such as `tool_call_id`
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Fields:
         self.values = {field_name(key): value for key, value in record.items()}
         self.renamed = {field_name(key): field_name(value) for key, value in (renamed or {}).items()}
         self.labelled = labelled
+        self.expects_images = False  # then an <image> mark is never just text
 
     def _key(self, names: Sequence[str]) -> str | None:
         present = [key for key in self._names(names) if key in self.values]

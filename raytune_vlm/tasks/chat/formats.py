@@ -67,7 +67,7 @@ def _with_system(turns: list[Turn], fields: Fields) -> list[Turn]:
 
 def _exchange(fields: Fields, prompt: str, answer: str, also_right: Sequence[str] = ()) -> list[Conversation]:
     turns = [Turn("user", [Text(prompt)]), *([Turn("assistant", [Text(answer)])] if answer else [])]
-    _place_images(turns, fields, marks_are_text=True)
+    _place_images(turns, fields, marks_are_text=not fields.expects_images)
     return [Conversation(_with_system(turns, fields), also_right=also_right)]
 
 
@@ -87,12 +87,23 @@ def read_alpaca(fields: Fields) -> list[Conversation]:
 
 
 def read_pairs(fields: Fields) -> list[Conversation]:
+    if isinstance(prompt := fields.get("prompt"), list) and any(isinstance(turn, dict) for turn in prompt):
+        raise RecordError("its 'prompt' is a list of turns; join it with the answer, and use the format `messages`")
     return _exchange(fields, fields.text("prompt"), fields.answer("response", "completion"))
+
+
+def _references(value: Any) -> list[str]:
+    """VQAv2 has a list of `{answer: ...}`, and SQuAD `{text: [...], answer_start: [...]}`."""
+    texts = []
+    for one in as_list(value):
+        wrapped = isinstance(one, dict) and ("answer" in one or {"text", "answer_start"} <= one.keys())
+        texts += _references(one.get("answer", one.get("text"))) if wrapped else [as_text(one)]
+    return [text for text in texts if text.strip()]
 
 
 def read_qa(fields: Fields) -> list[Conversation]:
     fields.answer("answer", "answers")
-    answers = [text for text in map(as_text, as_list(fields.get("answer", "answers"))) if text.strip()] or [""]
+    answers = _references(fields.get("answer", "answers")) or [""]
     return _exchange(fields, fields.text("question"), answers[0], answers[1:])
 
 
@@ -110,9 +121,13 @@ def _part(value: Any) -> Text | Image:
 def _call(value: Any) -> dict[str, Any]:
     try:
         call = json.loads(value) if isinstance(value, str) else value
-        call = call.get("function") or call
-        arguments = call.get("arguments") or {}
-        return {"name": call["name"], "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+        function = call.get("function") or call
+        arguments = function.get("arguments") or function.get("parameters") or {}
+        parsed = {
+            "name": function["name"],
+            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
+        }
+        return {"type": "function", "function": parsed, **({"id": call["id"]} if call.get("id") else {})}
     except (ValueError, KeyError, AttributeError):
         raise RecordError(f"a tool call must be JSON with a name and arguments, not {value!r:.80}") from None
 
@@ -129,7 +144,8 @@ def _turn(value: Any) -> Turn:
         raise RecordError(f"a {said} turn has no 'content' or 'value'")
     is_parts = isinstance(content, list) and role != "tool" and any(isinstance(part, dict) for part in content)
     parts = [_part(part) for part in (content if is_parts else [as_text(content)])]
-    return Turn(role, parts, [_call(call) for call in calls], trained=message.get("weight") != 0)
+    extras = {key: as_text(message.get(key)) for key in ("tool_call_id", "reasoning_content") if message.get(key)}
+    return Turn(role, parts, [_call(call) for call in calls], message.get("weight") != 0, extras)
 
 
 def _read_turns(fields: Fields, *names: str) -> list[Conversation]:

@@ -156,7 +156,9 @@ class ChatModel(TaskModel):
             kept += 6 * config.vocab_size
         # By the card's size rather than what is free now, so that a resumed run packs as the first did.
         room = torch.cuda.get_device_properties(self.placement.device).total_memory
-        room -= sum(p.numel() * (p.element_size() + 16 * p.requires_grad) for p in self.parameters())
+        for parameter in self.parameters():
+            here = getattr(parameter, "ds_tensor", parameter)  # under ZeRO-3, this rank's shard
+            room -= here.numel() * (here.element_size() + 16 * parameter.requires_grad) * here.is_cuda
         share = 0.1 if self.encoder_trains else 0.5
         return int(np.clip(share * room / (kept * self.dtype.itemsize) // 512 * 512, 512, 16384))
 

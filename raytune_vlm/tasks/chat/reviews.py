@@ -43,7 +43,8 @@ def _written(review: Fields) -> str:
 
 
 def read_paper(paper: Fields) -> list[Conversation]:
-    system = f'You are a peer reviewer. The paper before you is titled "{paper.text("title")}".'
+    role = as_text(paper.values.get("system")) or "You are a peer reviewer."
+    system = f'{role} The paper before you is titled "{paper.text("title")}".'
     if keywords := ", ".join(map(as_text, as_list(paper.get("keywords")))):
         system += f" Its keywords are: {keywords}."
     question: list[Any] = [Text(f"Abstract:\n{paper.text('abstract')}\n\n")]

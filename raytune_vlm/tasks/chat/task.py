@@ -19,7 +19,7 @@ from raytune_vlm.settings import fingerprint, suggest
 from raytune_vlm.tasks.chat import scores
 from raytune_vlm.tasks.chat.collate import Collator
 from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_text
-from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, find_format
+from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
 from raytune_vlm.tasks.chat.reviews import paper_units
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
 from raytune_vlm.tasks.chat.tokens import Tokeniser
@@ -113,7 +113,10 @@ class ChatTask(Task):
 
     def read(self, record: Any, source: ChatSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
         fields = Fields(record, source.fields, labelled)
-        if source.format == "qa" and (source.images or "image" in source.fields):
+        fields.expects_images = bool(source.images or "image" in source.fields)
+        if source.format == "openreview":  # it words its own system message around this
+            fields.values["system"] = fields.get(*SYSTEM) or source.system
+        if source.format == "qa" and fields.expects_images:
             fields.need(*IMAGE)  # or a misnamed column would quietly train on the questions alone
         rows = []
         for conversation in find_format(source.format).read(fields):

@@ -1,10 +1,12 @@
 """Renders a conversation with a chat template and finds the assistant's turns in the result."""
 
+import functools
 import json
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import jinja2
@@ -24,6 +26,8 @@ VICUNA = (
 )
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # reserved by Unicode for a program's own use
 
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+
 
 @dataclass
 class Rendered:
@@ -41,12 +45,15 @@ class Template:
         if not source:
             raise UserError("the model has no chat template; set chat.template to `vicuna` or to a Jinja file")
         self.source: str = source["default"] if isinstance(source, dict) else source
+        # Printing today's date would change the data, and so a run's identity, every day.
+        self._undated = _TODAY.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), self.source)
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         specials = sorted({*added, *self.tokenizer.all_special_tokens, *filter(None, [self.image_token])}, key=len)
         self.special = re.compile("|".join(map(re.escape, reversed(specials))))
         self._disguise = dict(zip(sorted({token[0] for token in specials}), _NONCHARACTERS, strict=False))
         self._reveal = str.maketrans({stand_in: first for first, stand_in in self._disguise.items()})
         self._takes_parts = bool(self.image_token) and self._renders_parts()
+        self._shows = functools.cache(self._shows_role)
         self.end_tokens = self._find_end_tokens()
         self._end = re.compile("|".join(map(re.escape, self.end_tokens)))
 
@@ -59,6 +66,14 @@ class Template:
         except RecordError:
             return False
         return str(self.image_token) in text
+
+    def _shows_role(self, role: str) -> bool:
+        """Templates drop, or refuse, a turn whose role they do not know."""
+        turns = [Turn(role, [Text("§")]), Turn("user", [Text("?")]), Turn("assistant", [Text("!")])]
+        try:
+            return "§" in self._apply([self._message(turn) for turn in turns])
+        except RecordError:
+            return False
 
     def _find_end_tokens(self) -> list[str]:
         """The special token that the template puts after an answer, and the end of text."""
@@ -77,7 +92,12 @@ class Template:
     def _apply(self, messages: list[Any], tools: Sequence[Any] = (), prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, list(tools) or None, chat_template=self.source, add_generation_prompt=prompt, tokenize=False
+                messages,
+                list(tools) or None,
+                chat_template=self._undated,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                enable_thinking=False,  # or an empty thought would be trained on and scored
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RecordError(f"the chat template refuses it: {error}") from None
@@ -98,7 +118,9 @@ class Template:
         parts = list(turn.parts)
         if turn.calls and not native:
             spoke = any(isinstance(part, Text) and part.text for part in parts)
-            parts.append(Text("\n" * spoke + "\n".join(json.dumps(call, ensure_ascii=False) for call in turn.calls)))
+            parts.append(
+                Text("\n" * spoke + "\n".join(json.dumps(call["function"], ensure_ascii=False) for call in turn.calls))
+            )
         merged: list[str | None] = []  # None is an image; texts are joined first, lest a spelling span two
         for part in parts:
             if isinstance(part, Text) and merged and merged[-1] is not None:
@@ -111,8 +133,8 @@ class Template:
             content = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in merged]
         message = {"role": "user" if turn.role == "tool" and not native else self._hide(turn.role), "content": content}
         if turn.calls and native:
-            message["tool_calls"] = [{"type": "function", "function": self._hide(call)} for call in turn.calls]
-        return message
+            message["tool_calls"] = self._hide(turn.calls)
+        return message | self._hide(turn.extras)
 
     def render(self, conversation: Conversation) -> Rendered:
         """A conversation that does not end with an answer is rendered as a prompt for one."""
@@ -121,6 +143,11 @@ class Template:
             listed = "You can call these tools:\n" + json.dumps(tools, ensure_ascii=False)
             said = [*turns.pop(0).parts, Text("\n\n")] if turns[0].role == "system" else []
             turns, tools = [Turn("system", [*said, Text(listed)]), *turns], []
+        if turns[0].role == "system" and turns[1:] and turns[1].role == "user" and not self._shows("system"):
+            turns[:2] = [Turn("user", [*turns[0].parts, Text("\n\n"), *turns[1].parts])]
+        for role in {turn.role for turn in turns} - {"system", "user", "assistant", "tool"}:
+            if not self._shows(role):
+                raise RecordError(f"the chat template has no place for the role '{role}'")
         messages, tools = [self._message(turn) for turn in turns], self._hide(tools)
         if turns[-1].role != "assistant":
             text = self._apply(messages, tools, prompt=True)
