@@ -103,7 +103,17 @@ class Flash:
 
 
 def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
+    """The operator is not public, so it is used only where it agrees with plain attention on a small tree."""
+    if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    paths, reused = [np.array([0, 1, 2, 3]), np.array([0, 1, 4, 5])], [0, 2]
+    values = torch.arange(6 * 4 * 64, device=device).sin().to(dtype).view(1, 6, 4, 64).transpose(1, 2)
+    inputs = values, values[:, :2], values[:, 2:], 0.125, 0.0
+    expected = Blocks(paths, reused, device, dtype, eager=True)(*inputs)
+    try:
+        return torch.allclose(Flash(paths, reused, device)(*inputs), expected, atol=0.03)
+    except RuntimeError:
+        return False
 
 
 def _forward(module: Any, q: Any, k: Any, v: Any, mask: Any, *, paths: Any, scaling: float, **options: Any) -> Any:
