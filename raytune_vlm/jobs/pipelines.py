@@ -23,7 +23,8 @@ from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.journal import Sink
 
 OUT_OF_MEMORY = "the GPU ran out of memory; lower scale.micro_batch_tokens, or see docs/training.md"
-READ_AHEAD = 16  # steps in one dataset; a worker holds at most two
+READ_AHEAD = 16  # most steps in one dataset; a worker holds two datasets
+_READ_AHEAD_BYTES = 1 << 27
 _IMAGES_A_TASK = 32
 _HOLD_SECONDS = 300
 _makers: dict[str, StepMaker] = {}
@@ -168,9 +169,9 @@ def _nearby() -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)}
 
 
-def wake_loaders() -> None:
-    """Start Ray Data and a loader process, while the worker is still loading its model."""
-    numbered([0]).map(lambda row: _stay_alive() or row, num_cpus=0, **_nearby()).materialize()  # type: ignore[func-returns-value]
+def wake_loaders(maker: StepMaker) -> None:
+    """Make a step that nobody uses, so that Ray Data and a loader start while the worker loads its model."""
+    make_steps(maker, [1], 1, 1, **_nearby()).materialize()
 
 
 def _kept(key: str, shared: Any) -> StepMaker:
@@ -200,11 +201,12 @@ def stream_steps(maker: StepMaker, numbers: range, loaders: int) -> Iterator[Ste
     def fetch(some: range) -> list[dict[str, bytes]]:
         return list(rows_of(make_steps(maker, some, loaders, min(loaders, len(some)), **here)))
 
-    cuts = [0, *range(min(READ_AHEAD // 4, len(numbers)), len(numbers), READ_AHEAD), len(numbers)]
     with ThreadPoolExecutor(1) as thread:
         made: list[dict[str, bytes]] = []
-        for low, high in itertools.pairwise(cuts if numbers else ()):
-            coming = thread.submit(fetch, numbers[low:high])
+        size = 1
+        while numbers:
+            coming, numbers = thread.submit(fetch, numbers[:size]), numbers[size:]
             yield from (Step.from_bytes(row["step"]) for row in made)
             made = coming.result()
+            size = max(min(2 * size, READ_AHEAD, _READ_AHEAD_BYTES // len(made[-1]["step"])), loaders)
         yield from (Step.from_bytes(row["step"]) for row in made)

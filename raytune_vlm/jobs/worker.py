@@ -18,6 +18,7 @@ from ray.train.backend import Backend, BackendConfig
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.pipelines import OUT_OF_MEMORY, stream_steps, wake_loaders
 from raytune_vlm.jobs.work import Work
+from raytune_vlm.tasks.steps import StepMaker
 
 _PATIENCE = timedelta(minutes=30)  # for a rank that is still downloading the model, or saving
 _stores: list[Any] = []  # kept for as long as the worker lives
@@ -86,7 +87,8 @@ def run_worker(config: dict[str, Any]) -> None:
         mailbox.put.remote({"kind": "started", "workers": context.get_world_size()})
     os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
-    threading.Thread(target=wake_loaders, daemon=True).start()
+    maker = StepMaker(work.task, work.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
+    threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
     gc.disable()  # imports make a million objects and no garbage; frozen, they slow no later collection either
     import peft  # noqa: F401
     import torch
