@@ -48,11 +48,12 @@ class Pauses:
         for name in names:
             (self.folder / name).touch()
 
-    def reached(self, name, alive, timeout=180):
+    def reached(self, name, process, timeout=180):
         """The worker's process id, once it waits there."""
         file, deadline = self.folder / f"{name}.waiting", time.monotonic() + timeout
         while not file.exists():
-            assert alive() and time.monotonic() < deadline, f"the run never reached {name}"
+            assert process.poll() is None, process.communicate()[0]
+            assert time.monotonic() < deadline, f"the run never reached {name}"
             time.sleep(0.05)
         return int(file.read_text())
 

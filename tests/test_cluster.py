@@ -21,9 +21,13 @@ from raytune_vlm.training.journal import read_metrics
 from tests import services
 from tests.harness import ROOT, finish, fit
 from tests.pausing import Pauses
-from tests.test_train import running
 
 pytestmark = pytest.mark.ray
+# Two nodes on one machine unpack a job's files into the same folder, the second deleting it under a running driver.
+UNPACK_EVERYWHERE = (
+    "import ray; ray.init(); task = ray.remote(lambda: 0); "
+    "ray.get([task.options(label_selector={'ray.io/node-id': node['NodeID']}).remote() for node in ray.nodes()])"
+)
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +53,12 @@ def site(recipe_for, home):
         recipe["data"]["cache"] = "cache"
         storage.write("s3://bucket/recipe.yaml", yaml.safe_dump(recipe).encode())
 
+        start = "job", "submit", f"--address={cluster.url}", "--runtime-env=cluster/runtime-env.yaml"
+        finish(cluster.ray(*start, "--", "python", "-c", UNPACK_EVERYWHERE, cwd=ROOT))
+
         def submit(verb, name, *overrides):
-            job = f"--address={cluster.url}", "--runtime-env=cluster/runtime-env.yaml", f"--submission-id={name}"
             ours = "python", "-m", "raytune_vlm", verb, "s3://bucket/recipe.yaml", f"output=s3://bucket/{name}"
-            return cluster.ray("job", "submit", *job, "--", *ours, *overrides, cwd=ROOT)
+            return cluster.ray(*start, f"--submission-id={name}", "--", *ours, *overrides, cwd=ROOT)
 
         yield SimpleNamespace(cluster=cluster, mlflow=mlflow, submit=submit, client=MlflowClient(mlflow.uri))
 
@@ -105,7 +111,7 @@ def test_an_elastic_run_outlives_a_job_stop_a_preemption_and_an_mlflow_outage(si
     cluster, pauses = site.cluster, Pauses(tmp_path, "step-1", "step-2", "step-4", "step-6")
     arguments = "output=s3://bucket/elastic", "scale.workers=[1,2]", *pauses.overrides
     job = site.submit("train", "first", *arguments)
-    pauses.reached("step-1", running(job))
+    pauses.reached("step-1", job)
     stopping = cluster.ray("job", "stop", f"--address={cluster.url}", "first")
     services.wait_until(
         lambda: "Stopping after" in finish(cluster.ray("job", "logs", f"--address={cluster.url}", "first")), "SIGTERM"
@@ -117,18 +123,18 @@ def test_an_elastic_run_outlives_a_job_stop_a_preemption_and_an_mlflow_outage(si
 
     site.mlflow.stop()
     job = site.submit("train", "second", *arguments)
-    pauses.reached("step-2", running(job))
+    pauses.reached("step-2", job)
     nodes = json.loads(finish(cluster.ray("list", "nodes", f"--address={cluster.url}", "--format=json")))
     second = next(node["node_id"] for node in nodes if not node["is_head_node"])
     reason = "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot", "--deadline-remaining-seconds=120"
     finish(cluster.ray("drain-node", f"--address={cluster.address}", f"--node-id={second}", *reason))
     time.sleep(5)
     pauses.release("step-2")
-    pauses.reached("step-4", running(job))
+    pauses.reached("step-4", job)
     assert storage.exists("s3://bucket/elastic/checkpoints/step-00000002/manifest.json")
     cluster.second.stop()
     pauses.release("step-4")
-    pauses.reached("step-6", running(job))
+    pauses.reached("step-6", job)
     site.mlflow.start()
     pauses.release("step-6")
     output = finish(job)

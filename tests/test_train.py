@@ -22,10 +22,6 @@ from tests.test_guarantees import assert_matches
 pytestmark = pytest.mark.ray
 
 
-def running(process):
-    return lambda: process.poll() is None
-
-
 def assert_ends(processes, killed=False):
     for process in processes if killed else ():
         with suppress(psutil.Error):
@@ -43,7 +39,7 @@ def trained(recipe_for, tmp_path_factory):
     pauses = Pauses(folder, "step-2")
     arguments = "train", write_recipe(recipe, folder / "recipe.yaml"), "scale.workers=2", *pauses.overrides
     process = start_command(*arguments)
-    pauses.reached("step-2", running(process))
+    pauses.reached("step-2", process)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     seen = {
         "sockets": [s for member in family if member.is_running() for s in member.net_connections()],
@@ -130,9 +126,9 @@ def test_kills_mid_epoch_and_during_a_save_change_nothing(recipe, tmp_path):
     arguments = "train", write_recipe(recipe, tmp_path / "r.yaml"), *options, *pauses.overrides
     process = start_command(*arguments)
     for place in ("step-5", "save-9"):
-        os.kill(pauses.reached(place, running(process)), signal.SIGKILL)
+        os.kill(pauses.reached(place, process), signal.SIGKILL)
     for place in ("step-11", "save-15"):
-        pauses.reached(place, running(process))
+        pauses.reached(place, process)
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         output = finish(process, status=-9)
@@ -153,7 +149,7 @@ def test_signals_checkpoint_and_the_layout_may_change(recipe, tmp_path):
     two, one = ("scale.workers=2", "scale.zero=3"), ("scale.workers=1", "scale.zero=1")
     for layout, step, number in [(two, 2, signal.SIGINT), (one, 4, signal.SIGTERM)]:
         process = start_command("train", file, *pauses.overrides, *layout, start_new_session=True)
-        pauses.reached(f"step-{step}", running(process))
+        pauses.reached(f"step-{step}", process)
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C reaches the whole group
         time.sleep(3)
         pauses.release(f"step-{step}")

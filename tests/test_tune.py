@@ -14,7 +14,7 @@ from raytune_vlm.training.journal import read_metrics
 from tests.harness import command, finish, fit, read_run, ready_for, start_command, write_recipe
 from tests.pausing import Pauses
 from tests.services import wait_until
-from tests.test_train import assert_ends, running
+from tests.test_train import assert_ends
 
 SPACE = {
     "a": {"choice": [[1], [2]]},
@@ -78,7 +78,7 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
     recipe["data"]["cache"], recipe["tune"] = "cache", {"space": space, "scheduler": "none"}
     arguments = "tune", write_recipe(recipe, tmp_path / "r.yaml"), *pauses.overrides
     process = start_command(*arguments)
-    pauses.reached("step-8", running(process), timeout=300)  # only the third trial gets so far
+    pauses.reached("step-8", process, timeout=300)  # only the third trial gets so far
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     assert "trial-0001: failed: the loss or its gradient is not finite" in finish(process, status=-9)

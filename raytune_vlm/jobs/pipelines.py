@@ -1,7 +1,6 @@
 """The Ray Data pipelines: sources to shards, images to features, and the plan to steps."""
 
 import functools
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
