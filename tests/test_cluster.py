@@ -87,14 +87,14 @@ def test_a_node_local_path_is_refused(site):
 
 
 def test_a_sweep_of_two_worker_trials_in_which_asha_stops_one(site):
-    space = "tune.space={train.lr: {grid: [2e-2, 1e-6]}}", "train.min_lr=0", "train.epochs=5", "eval.generate=false"
+    space = "tune.space={train.lr: {grid: [2e-2, 1e-6]}}", "train.min_lr=0", "train.epochs=10", "eval.generate=false"
     output = finish(site.submit("tune", "sweep", "scale.workers=2", *space), timeout=400)
     result = result_of("sweep")
     assert [(trial["status"], trial["params"]["train.lr"]) for trial in result["trials"]] == [
         ("finished", 2e-2),
         ("stopped", 1e-6),
     ]
-    assert result["trials"][1]["steps"] < 15 and storage.exists("s3://bucket/sweep/adapter/adapter_model.safetensors")
+    assert result["trials"][1]["steps"] < 30 and storage.exists("s3://bucket/sweep/adapter/adapter_model.safetensors")
     assert "trial-0001: stopped" in output and "pid=" not in output
     parent = site.client.get_run(result["tracking"]["run_id"])
     children = site.client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")

@@ -28,7 +28,15 @@ def assert_ends(processes, killed=False):
             if "Agent" in " ".join(process.cmdline()):  # Ray's two agents take a minute to see that their node is gone
                 process.kill()
     _, alive = psutil.wait_procs(processes, timeout=20)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    for process in alive:
+        with suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE
+
+
+def sockets_of(process):
+    with suppress(psutil.NoSuchProcess):  # Ray ends idle workers at any time
+        return process.net_connections()
+    return []
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +50,7 @@ def trained(recipe_for, tmp_path_factory):
     pauses.reached("step-2", process)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     seen = {
-        "sockets": [s for member in family if member.is_running() for s in member.net_connections()],
+        "sockets": [s for member in family for s in sockets_of(member)],
         "second": command(*arguments, status=2),
     }
     pauses.release("step-2")
