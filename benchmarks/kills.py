@@ -32,7 +32,7 @@ def main() -> None:
             "model": {"name": tiny.save_model("smolvlm", folder / "model")},
             "lora": {"dropout": 0.1},
             "data": {"train": [source], "cache": str(folder / "cache")},
-            "train": {"max_steps": 15 * kills, "global_batch_size": 8, "checkpoint_every": 2, "ema": 0.9},
+            "train": {"max_steps": 20 * kills, "global_batch_size": 8, "checkpoint_every": 2, "ema": 0.9},
             "scale": {"max_restarts": kills},
             "output": str(folder / "run"),
         }
@@ -43,19 +43,20 @@ def main() -> None:
             if whole and rng.random() < 0.4:  # somewhere in the start-up
                 time.sleep(rng.uniform(0, 15))
             else:
-                while not any(step["time"] > since for step in steps_of(folder / "run")):
+                while not (worker_of(job) and any(step["time"] > since for step in steps_of(folder / "run"))):
                     if job.poll() is not None:
                         sys.exit("the run ended before every kill was made")
                     time.sleep(0.1)
-                time.sleep(rng.uniform(0, 0.6))
+                time.sleep(rng.uniform(0, 0.5))
             log.append(f"{'job' if whole else 'worker'}@{len(steps_of(folder / 'run'))}")
             if not (victim := job if whole else worker_of(job)):
                 sys.exit("there is no worker to kill")
             victim.kill()
+            print(log[-1], file=sys.stderr, flush=True)
             if whole:
                 job.wait()
                 job = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-            time.sleep(0.3)
+            time.sleep(4)  # a killed job's worker may take a few more steps before it notices
         status = job.wait()
         harness.join_group(scratch)
         broken, unbroken = harness.read_run(folder / "run"), harness.fit(recipe)

@@ -50,7 +50,7 @@ def explained(error: BaseException | None) -> Exception | None:
             return error  # type: ignore[return-value]
         if type(error).__name__ == "OutOfMemoryError" and type(error).__module__ == "torch":
             return RunError(OUT_OF_MEMORY)
-        if type(error) is OSError:
+        if type(error) in (OSError, FileNotFoundError, PermissionError):
             return RunError(f"storage failed: {error}")
         error = getattr(error, "cause", None) or error.__cause__
     return None
