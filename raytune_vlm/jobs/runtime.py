@@ -40,6 +40,8 @@ _IDLE_RAY = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
+# Ray's workers otherwise run at niceness 15, where any other program, Ray's own daemons too, stalls a training step.
+_FAIR_SHARE = {"RAY_worker_niceness": "0"}
 _TOKEN = secrets.token_hex(32)  # one a process, because Ray keeps the first it reads
 _WORKER_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -86,9 +88,8 @@ class Runtime:
         self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(
-            environment({"HF_HUB_DISABLE_TELEMETRY": "1", **(OFFLINE_RAY | _IDLE_RAY if self.local else {})})
-        )
+        private = OFFLINE_RAY | _IDLE_RAY | _FAIR_SHARE if self.local else {}
+        self._stack.enter_context(environment({"HF_HUB_DISABLE_TELEMETRY": "1", **private}))
         return self
 
     def __exit__(self, *error: Any) -> None:
