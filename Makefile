@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/raytune-vlm demo
 
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu'
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu' -n 2 --dist loadgroup
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -37,16 +37,21 @@ DEVICE = torch.device("cuda:0" if GPU else "cpu")
 PRECISION: Any = "bf16" if GPU else "fp32"
 
 
-def write_model(folder: Path, small: bool) -> tuple[int, int]:
-    """Returns the decoder's and the tower's parameters in linear layers."""
+def write_model(folder: Path, small: bool, depth: float = 1, words: int = 151936) -> tuple[int, int]:
+    """Qwen2-VL-2B, or a share of its `depth`. Returns the decoder's and the tower's parameters in linear layers."""
     if small:
         model, processor = tiny.qwen2vl()
     else:
         processor, ids = tiny.qwen_processor(min_pixels=256 * 784, max_pixels=1280 * 784)
-        sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
+        sizes = {
+            "hidden_size": 1536,
+            "intermediate_size": 8960,
+            "num_hidden_layers": int(28 * depth),
+            "vocab_size": words,
+        }
         rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
         text = {**sizes, **tiny.ENDS, "num_attention_heads": 12, "num_key_value_heads": 2, "rope_parameters": rope}
-        vision = {"depth": 32, "embed_dim": 1280, "hidden_size": 1536, "num_heads": 16}
+        vision = {"depth": int(32 * depth), "embed_dim": 1280, "hidden_size": 1536, "num_heads": 16}
         config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **ids)
         with DEVICE:
             model = transformers.Qwen2VLForConditionalGeneration(config)

@@ -9,6 +9,8 @@ from hypothesis import settings
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     AWS_EC2_METADATA_DISABLED="true",
+    OMP_NUM_THREADS="1",  # the models are tiny, and a second thread would only spin
+    RAY_worker_niceness="0",
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     PYTHONPATH=str(Path(__file__).parents[1]),
@@ -18,6 +20,14 @@ for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With two processes, one takes every Ray test, in order, and the other fills the time that Ray spends waiting."""
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 def pytest_runtest_setup(item):
@@ -55,7 +65,7 @@ def recipe_for(home, model):
         return tiny.write_chats(home / ("pictures" if images else "text"), name, count, images)
 
     def make(kind="smolvlm"):
-        images = kind in ("smolvlm", "qwen2vl")
+        images = kind not in ("llama", "gpt2")
         return {
             "model": {"name": model(kind)},
             "lora": {"rank": 4, "alpha": 8},

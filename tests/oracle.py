@@ -12,13 +12,16 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 
 from raytune_vlm.data.shards import read_rows
+from raytune_vlm.models.phi3_vision import Phi3VProcessor
 
 
 class Oracle:
     def __init__(self, recipe):
         name = recipe["model"]["name"]
-        self.sees = "vision_config" in json.loads(Path(name, "config.json").read_text())
-        self.processor = (tf.AutoProcessor if self.sees else tf.AutoTokenizer).from_pretrained(name)
+        config = json.loads(Path(name, "config.json").read_text())
+        self.sees = "vision_config" in config or "clip" in config
+        loader = Phi3VProcessor if "clip" in config else tf.AutoProcessor if self.sees else tf.AutoTokenizer
+        self.processor = loader.from_pretrained(name)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.model = (tf.AutoModelForImageTextToText if self.sees else tf.AutoModelForCausalLM).from_pretrained(name)
         self.records = {}
@@ -28,7 +31,7 @@ class Oracle:
 
     def add_lora(self, lora, seed=0):
         kinds = torch.nn.Linear | tf.pytorch_utils.Conv1D
-        skipped = ("vision", "visual", "connector", "lm_head")
+        skipped = ("vision", "visual", "connector", "projector", "lm_head")
         targets = [
             n for n, m in self.model.named_modules() if isinstance(m, kinds) and not any(s in n for s in skipped)
         ]
@@ -65,7 +68,8 @@ class Oracle:
 
     def answer(self, name, tokens):
         inputs = self.inputs(name, -1, prompt=True)
-        ends = self.tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+        turn_end = "<|end|>" if isinstance(self.processor, Phi3VProcessor) else "<|im_end|>"
+        ends = self.tokenizer.convert_tokens_to_ids([turn_end, "<|endoftext|>"])
         output = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=ends)
         return self.tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 

@@ -7,10 +7,11 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from pytest import approx
 
-from tests.harness import fit, on_two_ranks, read_run
+from tests.harness import fit, on_two_ranks, read_run, stop_at
 from tests.oracle import Oracle
 
-KINDS = ["smolvlm", "qwen2vl", "llama", "gpt2"]
+FAMILIES = ["qwen25vl", "qwen3vl", "llava", "phi3v", "gemma3"]
+KINDS = ["smolvlm", "qwen2vl", "llama", "gpt2", *FAMILIES]
 PATHS = ["features", "shared_prefix", "packing", "label_logits", "fused_layers"]
 VALIDATION = [f"validation-{n}" for n in range(7)]
 
@@ -54,6 +55,24 @@ def test_each_fast_path_can_be_switched_off(recipe_for, plain, kind, off):
     assert_matches(fit(recipe_for(kind), *(f"fast.{path}=false" for path in off)), plain(kind)[1])
 
 
+@pytest.mark.parametrize("kind", FAMILIES[:-1])
+def test_a_family_gives_the_same_without_its_fast_paths(recipe_for, plain, kind):
+    assert_matches(fit(recipe_for(kind), *(f"fast.{path}=false" for path in PATHS)), plain(kind)[1])
+
+
+def test_phi_takes_the_plain_path_where_its_rotary_scaling_could_change(recipe_for, plain):
+    run = fit(recipe_for("phi3v"), "chat.max_length=5000")
+    assert any("rotary scaling changes at 4096" in event.get("text", "") for event in run.events)
+    assert_matches(run, plain("phi3v")[1])
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_family_resumes_where_it_stopped(recipe_for, plain, kind, tmp_path):
+    settings = recipe_for(kind), f"output={tmp_path}/run", "scale.gradient_checkpointing=true"
+    assert fit(*settings, signal=stop_at(2)).result["status"] == "interrupted"
+    assert_matches(fit(*settings), plain(kind)[1])
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -75,6 +94,7 @@ def test_layout_on_one_worker_changes_no_result(recipe, plain, layout):
 
 def test_a_decoder_that_cannot_be_packed_says_so(plain):
     assert any("are off" in event.get("text", "") for event in plain("gpt2")[0].events)
+    assert any("image features, packing" in event.get("text", "") for event in plain("gemma3")[0].events)
 
 
 TWO = {
@@ -84,6 +104,8 @@ TWO = {
     "zero3": ("smolvlm", ["scale.zero=3", "scale.micro_batch_tokens=100", "fast.features=false"]),
     "zero3-tied": ("qwen2vl", ["scale.zero=3", "fast.features=false"]),
     "zero3-unpacked": ("gpt2", ["scale.zero=3"]),
+    **{kind: (kind, ["scale.zero=3", "fast.features=false"]) for kind in FAMILIES[:-1]},
+    "gemma3": ("gemma3", ["scale.zero=2"]),
 }
 # One sample a step leaves a rank with nothing, and the other with an image or without one.
 LONELY = ["train.global_batch_size=1", "train.max_steps=8", "model.parts={vision: lora, projector: full}"]
@@ -93,6 +115,7 @@ LONELY = ["train.global_batch_size=1", "train.max_steps=8", "model.parts={vision
 def two_ranks(recipe_for, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     jobs = TWO | {f"lonely{zero}": ("smolvlm", [*LONELY, f"scale.zero={zero}"]) for zero in (2, 3)}
+    jobs["lonely-plain"] = "gemma3", [*LONELY, "scale.zero=2"]
     on_two_ranks(
         folder, [(recipe_for(kind), [*more, f"output={folder / n}"], None) for n, (kind, more) in jobs.items()]
     )
@@ -104,9 +127,9 @@ def test_two_ranks_change_no_result(two_ranks, plain, name):
     assert_matches(read_run(two_ranks / name), plain(TWO[name][0])[1])
 
 
-@pytest.mark.parametrize("zero", [2, 3])
-def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe, zero):
-    alone, together = fit(recipe, *LONELY), read_run(two_ranks / f"lonely{zero}")
+@pytest.mark.parametrize(("kind", "name"), [("smolvlm", "lonely2"), ("smolvlm", "lonely3"), ("gemma3", "lonely-plain")])
+def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe_for, kind, name):
+    alone, together = fit(recipe_for(kind), *LONELY), read_run(two_ranks / name)
     assert together.curve() == approx(alone.curve(), abs=2e-5)
     torch.testing.assert_close(together.weights(), alone.weights(), atol=2e-5, rtol=1e-3)
 
@@ -114,7 +137,8 @@ def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe, zero)
 @pytest.mark.parametrize(
     ("kind", "parts"),
     [(kind, "{}") for kind in KINDS]
-    + [("smolvlm", "{vision: lora, projector: full}"), ("qwen2vl", "{embeddings: full, projector: full}")],
+    + [("smolvlm", "{vision: lora, projector: full}"), ("qwen2vl", "{embeddings: full, projector: full}")]
+    + [("qwen3vl", "{projector: full}"), ("llava", "{vision: full}"), ("phi3v", "{vision: lora, projector: full}")],
 )
 def test_plain_peft_loads_the_adapter_and_so_does_a_merge(recipe_for, kind, parts):
     recipe = recipe_for(kind)

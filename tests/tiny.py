@@ -18,6 +18,13 @@ CHATML = (
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 TEXT = {**SIZES, "num_key_value_heads": 2, "vocab_size": 384, "initializer_range": 0.1}
 ENDS = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0}
+QWEN_TEXT = {
+    **TEXT,
+    **ENDS,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
+}
+QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 32, "num_heads": 2}
+CLIP = {**SIZES, "image_size": 32, "patch_size": 8}
 
 
 def tokenizer(*specials, **options):
@@ -63,25 +70,99 @@ def smolvlm():
     return tf.Idefics3ForConditionalGeneration(config), processor
 
 
-def qwen_processor(**sizes):
+def qwen_processor(kind="Qwen2VL", **sizes):
     words = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     template = CHATML.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
     images = tf.Qwen2VLImageProcessor(**sizes)
-    processor = tf.Qwen2VLProcessor(images, words, tf.Qwen2VLVideoProcessor(), chat_template=template)
+    videos = tf.Qwen3VLVideoProcessor() if kind == "Qwen3VL" else tf.Qwen2VLVideoProcessor()
+    processor = getattr(tf, f"{kind}Processor")(images, words, videos, chat_template=template)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     return processor, dict(zip(names, range(3, 7), strict=True))
 
 
 def qwen2vl():
     processor, ids = qwen_processor(min_pixels=56 * 56, max_pixels=12 * 28 * 28)
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     config = tf.Qwen2VLConfig(
-        text_config={**TEXT, **ENDS, "rope_parameters": rope},
+        text_config=QWEN_TEXT,
         vision_config={"depth": 2, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "initializer_range": 0.1},
         tie_word_embeddings=True,
         **ids,
     )
     return tf.Qwen2VLForConditionalGeneration(config), processor
+
+
+def qwen25vl():
+    processor, ids = qwen_processor("Qwen2_5_VL", min_pixels=56 * 56, max_pixels=12 * 28 * 28)
+    tower = {**QWEN_TOWER, "window_size": 56, "fullatt_block_indexes": [1], "initializer_range": 0.1}
+    config = tf.Qwen2_5_VLConfig(text_config=QWEN_TEXT, vision_config=tower, **ids)
+    return tf.Qwen2_5_VLForConditionalGeneration(config), processor
+
+
+def qwen3vl():
+    processor, ids = qwen_processor("Qwen3VL", min_pixels=64 * 64, max_pixels=12 * 32 * 32, patch_size=16)
+    tower = {**QWEN_TOWER, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1], "initializer_range": 0.1}
+    config = tf.Qwen3VLConfig(text_config={**QWEN_TEXT, "head_dim": 8}, vision_config=tower, **ids)
+    return tf.Qwen3VLForConditionalGeneration(config), processor
+
+
+def opening(words):
+    """The tokenizer puts a start token first, as Llama's does."""
+    words.add_special_tokens({"bos_token": "<s>"})
+    first = [("<s>", words.bos_token_id)]
+    words.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=first)
+    return words
+
+
+def llava():
+    words = opening(tokenizer("<image>", "<s>"))
+    images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    template = CHATML.replace("IMAGE", "<image>")
+    processor = tf.LlavaProcessor(images, words, 8, "default", template, num_additional_image_tokens=1)
+    config = tf.LlavaConfig(
+        text_config={"model_type": "llama", **TEXT, **ENDS},
+        vision_config={"model_type": "clip_vision_model", **CLIP},
+        image_token_index=3,
+    )
+    return tf.LlavaForConditionalGeneration(config), processor
+
+
+def phi3v():
+    from raytune_vlm.models import phi3_vision
+
+    words = opening(tokenizer("<|image|>", "<s>", "<|user|>", "<|assistant|>", "<|end|>"))
+    rope = {"type": "su", "short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.0, 3.0, 9.0, 27.0]}
+    config = phi3_vision.Phi3VConfig(
+        **TEXT,
+        **ENDS,
+        rope_scaling=rope,
+        max_position_embeddings=131072,
+        image_token_id=3,
+        clip={**SIZES, "image_size": 56},
+        auto_map={"AutoConfig": "absent.Config", "AutoModelForCausalLM": "absent.Model"},
+    )
+    model = phi3_vision.Phi3VForCausalLM(config)
+    for separator in (model.model.vision_embed_tokens.glb_GN, model.model.vision_embed_tokens.sub_GN):
+        separator.normal_()
+    return model, phi3_vision.Phi3VProcessor(words, num_crops=4, num_img_tokens=4)
+
+
+def gemma3():
+    """An image-text model of no family that we know. Its image tokens see each other both ways."""
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    words = opening(tokenizer(*names.values(), "<s>", extra_special_tokens=names))
+    images = tf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = tf.Gemma3Processor(images, words, CHATML.replace("IMAGE", "<start_of_image>"), image_seq_length=4)
+    config = tf.Gemma3Config(
+        text_config={**TEXT, **ENDS, "head_dim": 8, "sliding_window": 16},
+        vision_config={**CLIP, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        boi_token_index=3,
+        eoi_token_index=4,
+        image_token_index=5,
+    )
+    model = tf.Gemma3ForConditionalGeneration(config)
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.3)
+    return model, processor
 
 
 def save_model(kind, folder):

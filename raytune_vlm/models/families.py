@@ -1,24 +1,33 @@
 """What differs between model families. The processor and chat template know the rest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from raytune_vlm.errors import UserError
 
+Towers = Mapping[str, str | tuple[str, ...]]  # the module, or modules, of `vision` and of `projector`
+
 # Decoders whose only mixing of tokens is plain causal attention, and whose logits are a linear map of their output.
-_PACKABLE = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_vl_text")
+_QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+_PACKABLE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "phi3_v", *_QWEN_VL, *(f"{k}_text" for k in _QWEN_VL))
 
 
 @dataclass(frozen=True)
 class Family:
     decoder: str = "model"
-    towers: Mapping[str, str] = field(default_factory=dict)  # the modules that are `vision` and `projector`
+    towers: Towers = field(default_factory=dict)
     pixel_axis: int = 0  # along which the processor's outputs for several images are joined
     pixel_inputs: tuple[str, ...] = ()
     grid_positions: bool = False  # three-axis rotary positions
+    opens_with_bos: bool = False  # its processor, and not its template, may put a start token first
+
+    @property
+    def opaque(self) -> bool:
+        """Whether only the model's own forward pass knows how images go in."""
+        return bool(self.towers) and not self.pixel_inputs
 
     def grid(self, pixels: Mapping[str, Any], tokens: int) -> tuple[int, int]:
         """Rows and columns of an image's tokens."""
@@ -41,34 +50,82 @@ class Family:
             positions[:, stop:] -= rows * columns - max(rows, columns)
         return positions
 
+    def towers_in(self, model: Any) -> Towers:
+        """Where a family does not name them, the projector is whatever stands beside the tower and the decoder."""
+        if all(self.towers.values()):
+            return self.towers
+        names = {module: name for name, module in model.named_modules()}
+        vision, decoder = names[model.get_encoder("image")], names[model.get_decoder()]
+        if not vision or not decoder or f"{vision}.".startswith(f"{decoder}."):
+            raise UserError("model.name: transformers cannot tell this model's vision tower from its language model")
+        beside = [names[child] for child in model.base_model.children() if child is not model.get_output_embeddings()]
+        taken = tuple(f"{root}." for root in (vision, decoder))
+        others = tuple(name for name in beside if not any(root.startswith(f"{name}.") for root in taken))
+        return {"vision": vision, **({"projector": others} if others else {})}
 
+
+def roots(modules: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (modules,) if isinstance(modules, str) else modules
+
+
+OPAQUE = Family(towers={"projector": (), "vision": ()}, opens_with_bos=True)
 _IDEFICS = Family(
     decoder="model.text_model",
     towers={"projector": "model.connector", "vision": "model.vision_model"},
     pixel_axis=1,
     pixel_inputs=("pixel_values", "pixel_attention_mask"),
 )
+_QWEN = Family(
+    decoder="model.language_model",
+    towers={"projector": "model.visual.merger", "vision": "model.visual"},
+    pixel_inputs=("pixel_values", "image_grid_thw"),
+    grid_positions=True,
+)
 _FAMILIES = {
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
-    "qwen2_vl": Family(
+    "qwen2_vl": _QWEN,
+    "qwen2_5_vl": _QWEN,
+    "qwen3_vl": replace(
+        _QWEN,
+        towers={"projector": ("model.visual.merger", "model.visual.deepstack_merger_list"), "vision": "model.visual"},
+    ),
+    "llava": Family(
         decoder="model.language_model",
-        towers={"projector": "model.visual.merger", "vision": "model.visual"},
-        pixel_inputs=("pixel_values", "image_grid_thw"),
-        grid_positions=True,
+        towers={"projector": "model.multi_modal_projector", "vision": "model.vision_tower"},
+        pixel_inputs=("pixel_values",),
+        opens_with_bos=True,
+    ),
+    "phi3_v": Family(
+        towers={
+            "projector": "model.vision_embed_tokens.img_projection",
+            "vision": "model.vision_embed_tokens.img_processor",
+        },
+        pixel_inputs=("pixel_values", "image_sizes"),
+        opens_with_bos=True,
     ),
 }
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
-    kind = config.get("model_type", "")
-    if kind not in _FAMILIES and ("vision_config" in config or "img_processor" in config):
-        raise UserError(f"model.name: '{kind}' image-text models are not supported; {', '.join(_FAMILIES)} are")
-    return _FAMILIES.get(kind, Family())
+    kind, tower = config.get("model_type", ""), config.get("vision_config") or {}
+    if kind in _FAMILIES and tower.get("model_type") != "pixtral":  # published as LLaVA, with images of any size
+        return _FAMILIES[kind]
+    if "vision_config" not in config:
+        return Family()
+    if config.get("is_encoder_decoder"):
+        raise UserError(f"model.name: '{kind}' is an encoder-decoder model, and a chat needs a causal one")
+    return OPAQUE
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**config, **(config.get("text_config") or {})}
+
+
+def feature_width(config: Mapping[str, Any]) -> int:
+    """Numbers kept for each image token. Qwen3-VL also feeds features of inner tower layers to its first layers."""
+    inner = (config.get("vision_config") or {}).get("deepstack_visual_indexes", ())
+    return text_config(config).get("hidden_size", 4096) * (1 + len(inner))
 
 
 def why_not_packable(config: Mapping[str, Any], longest: int) -> str | None:
@@ -76,10 +133,15 @@ def why_not_packable(config: Mapping[str, Any], longest: int) -> str | None:
     text = text_config(config)
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     kind = (config.get("text_config") or {}).get("model_type", "llama") if "text_config" in config else None
-    if (kind := kind or config.get("model_type")) not in _PACKABLE or "auto_map" in config:
+    if family_of(config).opaque:
+        return f"they are not verified for '{config.get('model_type')}' models"
+    if (kind := kind or config.get("model_type")) not in _PACKABLE or ("auto_map" in config and kind != "phi3_v"):
         return f"they are not verified for '{kind}' decoders"
     if text.get("use_sliding_window", True) and (text.get("sliding_window") or longest) < longest:
         return "the model's sliding window is shorter than a sample may be"
-    if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):
+    scaling, switch = rope.get("rope_type", rope.get("type")), text.get("original_max_position_embeddings", 0)
+    if scaling in ("longrope", "su") and longest > switch:
+        return f"the model's rotary scaling changes at {switch} tokens, and a sample may be longer"
+    if scaling == "dynamic":
         return "the model's rotary scaling depends on the longest sample in a batch"
     return None

@@ -88,9 +88,14 @@ def _gated(module: Any, gate: Any, x: torch.Tensor) -> torch.Tensor:
     return module.down_proj(gate.apply(module.gate_proj(x), module.up_proj(x)))
 
 
+def _is_swiglu(decoder: Any, mlp: Any) -> bool:
+    """Phi-3 computes the gate and its input in one product, and is left as it is."""
+    return decoder.config.hidden_act == "silu" and hasattr(mlp, "gate_proj")
+
+
 def fuse_decoder(decoder: Any) -> None:
     for layer in decoder.layers:
-        if decoder.config.hidden_act == "silu":
+        if _is_swiglu(decoder, layer.mlp):
             layer.mlp.forward = functools.partial(_gated, layer.mlp, _Gate)
         for module in (layer.input_layernorm, layer.post_attention_layernorm):
             module.forward = functools.partial(_norm, module)
@@ -143,7 +148,7 @@ def use_liger(decoder: Any) -> None:
     for layer in decoder.layers:
         for module in (layer.input_layernorm, layer.post_attention_layernorm):
             module.forward = functools.partial(norm, module)
-        if decoder.config.hidden_act == "silu":
+        if _is_swiglu(decoder, layer.mlp):
             layer.mlp.forward = functools.partial(_gated, layer.mlp, LigerSiLUMulFunction)
 
 

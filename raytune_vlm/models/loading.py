@@ -1,16 +1,23 @@
 """Loads a transformers model and its processor."""
 
+import importlib
 from typing import Any
 
 import torch
 import transformers
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.models.families import family_of
+from raytune_vlm.models.families import family_of, roots
 from raytune_vlm.models.files import ModelFiles
 from raytune_vlm.models.settings import ModelSettings, Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _assembled(files: ModelFiles) -> Any:
+    """Our own classes, for the one model whose published code no longer runs."""
+    wanted = files.config.get("model_type") == "phi3_v"
+    return importlib.import_module("raytune_vlm.models.phi3_vision") if wanted else None
 
 
 def load_processor(files: ModelFiles, settings: ModelSettings) -> Any:
@@ -18,12 +25,16 @@ def load_processor(files: ModelFiles, settings: ModelSettings) -> Any:
     has_images = bool(family_of(files.config).towers)
     loader = transformers.AutoProcessor if has_images else transformers.AutoTokenizer
     try:
+        if ours := _assembled(files):
+            return ours.Phi3VProcessor.from_pretrained(files.folder(weights=False), **settings.processor)
         processor = loader.from_pretrained(
             files.folder(weights=False), trust_remote_code=settings.trust_remote_code, **settings.processor
         )
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"model: cannot load the processor of {files.name}: {error}") from None
     if has_images:
+        if not getattr(processor, "image_token", None):
+            raise UserError(f"model.name: the processor of {files.name} has no token that marks an image's place")
         known = {*type(processor.image_processor).valid_kwargs.__annotations__, *processor.to_dict()}
         for key in settings.processor.keys() - known:
             if not hasattr(processor.tokenizer, key):
@@ -38,7 +49,7 @@ def _auto_class(files: ModelFiles) -> Any:
 
 def load_skeleton(files: ModelFiles, settings: ModelSettings) -> Any:
     """The model's modules without weights, to check a recipe against."""
-    trust = {"trust_remote_code": settings.trust_remote_code}
+    trust = {"trust_remote_code": not _assembled(files) and settings.trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(files.folder(weights=False), **trust)
         with torch.device("meta"):
@@ -51,6 +62,8 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
     """Quantised weights go straight to `device`. Others stay on the CPU, or are sharded as they load under ZeRO-3."""
     options: dict[str, Any] = {}
     if settings.quantization:
+        family = family_of(files.config)
+        towers = family.towers_in(load_skeleton(files, settings)) if family.opaque else family.towers
         options["device_map"] = {"": device}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=settings.quantization == "nf4",
@@ -58,13 +71,13 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=settings.double_quantization,
             bnb_4bit_compute_dtype=DTYPES[precision],
-            llm_int8_skip_modules=["lm_head", *family_of(files.config).towers.values()],
+            llm_int8_skip_modules=["lm_head", *(root for modules in towers.values() for root in roots(modules))],
         )
     return _auto_class(files).from_pretrained(
         files.folder(weights=True),
         dtype=DTYPES[precision],
         attn_implementation={"auto": None, "flash": "sdpa"}.get(settings.attention, settings.attention),
         use_safetensors=True,
-        trust_remote_code=settings.trust_remote_code,
+        trust_remote_code=not _assembled(files) and settings.trust_remote_code,
         **options,
     )

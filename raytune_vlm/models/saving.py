@@ -34,7 +34,8 @@ def write_adapter(
 ) -> None:
     config = selection.config(lora)
     config.base_model_name_or_path, config.revision, config.inference_mode = files.name, files.commit, True
-    config.modules_to_save = [name for names in selection.full.values() for name in names] or None
+    whole = [name for names in selection.full.values() for name in names]
+    config.modules_to_save = [n for n in whole if not n.startswith(tuple(f"{outer}." for outer in whole))] or None
     first_name = {id(parameter): name for name, parameter in model.named_parameters()}
     tensors = {
         adapter_key(name): weights[first_name[id(parameter)]].clone()  # tied weights are written under both names

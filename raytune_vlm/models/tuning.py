@@ -10,6 +10,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers.pytorch_utils import Conv1D
 
 from raytune_vlm.errors import UserError
+from raytune_vlm.models.families import Towers, roots
 from raytune_vlm.models.settings import LoraSettings, Mode, ModelSettings
 from raytune_vlm.settings import suggest
 
@@ -30,7 +31,7 @@ class Selection:
         )
 
 
-def select(model: Any, towers: Mapping[str, str], settings: ModelSettings, lora: LoraSettings) -> Selection:
+def select(model: Any, towers: Towers, settings: ModelSettings, lora: LoraSettings) -> Selection:
     """`towers` names the module of each part other than `language` and `embeddings`; the first match wins."""
     modes: dict[str, Mode] = {"language": "lora" if lora.rank else "full"}
     modes |= {"embeddings": "frozen" if lora.rank else "full"} | dict.fromkeys(towers, "frozen")  # type: ignore[arg-type]
@@ -44,7 +45,8 @@ def select(model: Any, towers: Mapping[str, str], settings: ModelSettings, lora:
     owners: dict[str, dict[str, Any]] = {part: {} for part in modes}
     for name, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is not None:
-            tower = next((part for part, root in towers.items() if f"{name}.".startswith(f"{root}.")), "language")
+            inside = (part for part in towers for root in roots(towers[part]) if f"{name}.".startswith(f"{root}."))
+            tower = next(inside, "language")
             owners["embeddings" if module in embeddings else tower][name] = module
     layers = {name: int(found[1]) for name in owners["language"] if (found := re.search(r"\.(\d+)\.", name))}
     if settings.freeze_layers > max(layers.values(), default=0) + 1:

@@ -4,7 +4,10 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.protocol import Task
 
-TASKS = {"chat": "raytune_vlm.tasks.chat.task:ChatTask"}
+TASKS = {
+    "chat": "raytune_vlm.tasks.chat.task:ChatTask",
+    "gui": "raytune_vlm.tasks.gui.task:GuiTask",
+}
 
 
 def find_task(name: str) -> type[Task]:

@@ -70,7 +70,7 @@ class Collator:
             for image, key in enumerate(samples[member].row["images"]):
                 uses.setdefault(key, []).append(path[tokens[member] == -image - 1])
                 owner[key] = samples[member]
-        if not uses:
+        if not uses or self.family.opaque:
             return {}
         at, origin, features, pixels, offset = [], [], [], [], 0
         for key in sorted(uses, key=lambda key: owner[key].features is None):

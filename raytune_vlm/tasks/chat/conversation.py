@@ -14,6 +14,7 @@ from raytune_vlm.errors import RecordError
 class Text:
     text: str
     body: bool = False  # a long text whose end is the first thing to go when the sample is too long
+    trained: bool = False  # in a turn that is not the assistant's: learn to write this text too
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def continue_pack(
 
 
 def continue_rows(
-    model: Any, prompts: Sequence[torch.Tensor], stop_ids: Sequence[int], request: Request, synced: bool
+    model: Any, prompts: Sequence[torch.Tensor], stop_ids: Sequence[int], request: Request, synced: bool, **images: Any
 ) -> list[list[int]]:
     """For decoders that cannot be packed: transformers' own generation, on left-padded rows."""
     pad = torch.nn.utils.rnn.pad_sequence
@@ -65,5 +65,6 @@ def continue_rows(
         eos_token_id=list(stop_ids),
         pad_token_id=stop_ids[0],
         synced_gpus=synced,
+        **images,
     )
     return [[token for token in row if token not in stop_ids] for row in output[:, ids.shape[1] :].tolist()]

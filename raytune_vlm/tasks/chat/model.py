@@ -15,6 +15,7 @@ from raytune_vlm.models.families import text_config
 from raytune_vlm.models.loading import DTYPES, load_model
 from raytune_vlm.tasks.chat.encoder import encode, speed_up_tower
 from raytune_vlm.tasks.chat.generate import continue_pack, continue_rows
+from raytune_vlm.tasks.chat.opaque import model_inputs
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement
 
@@ -26,10 +27,12 @@ class ChatModel(TaskModel):
     def __init__(self, task: "ChatTask", placement: Placement) -> None:
         super().__init__(placement)
         self.task, self.family, self.dtype = task, task.family, DTYPES[placement.precision]
+        if self.family.opaque and placement.sharded:
+            raise UserError(f"scale.zero: stage 3 needs an image-text model's fast paths, but {task.plain}")
         seed = torch.initial_seed()
         self.net = load_model(task.files, task.model, placement.precision, placement.device)
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
-        self.selection = tuning.select(self.net, self.family.towers, task.model, task.lora)
+        self.selection = tuning.select(self.net, self.family.towers_in(self.net), task.model, task.lora)
         self.parts = tuning.apply(self.net, self.selection, task.lora)
         self.encoder_trains = any(part in self.parts for part in self.family.towers)
         self.output_name = "adapter" if task.lora.rank else "model"
@@ -45,6 +48,8 @@ class ChatModel(TaskModel):
         if task.model.attention == "flash" and not self.flash:
             raise UserError("model.attention: flash needs an Ampere or later GPU, and bf16 or fp16")
         if not task.plain:
+            # Samples fit Phi-3's short rotary factors. A long answer must not switch them under its own cache.
+            self.decoder.rotary_emb.rope_type = "default"
             self._stock_attention = self.decoder.config._attn_implementation
             if task.fast.fused_layers and not placement.sharded and not task.fast.compile:
                 kernels.fuse_decoder(self.decoder)
@@ -65,9 +70,10 @@ class ChatModel(TaskModel):
             return self._plain(batch, inputs, request)
         paths = np.split(batch.arrays["paths"], np.cumsum(batch.info["lengths"])[:-1])
         cache = DynamicCache() if request.predict else None
-        self._last_mlp.places = inputs["needed"] if self.task.fast.label_logits else None
-        layout = None if batch.info["padded"] else self._layout(paths, batch.info["reused"])
-        hidden = self._decode(self._embed(inputs, request), inputs["positions"], layout, cache).flatten(0, 1)
+        layout, needed = self.lay_out(batch, inputs, paths)
+        self._last_mlp.places = needed if self.task.fast.label_logits else None
+        embedded, inner = self._embed(inputs, request)
+        hidden = self._decode(embedded, inputs["positions"], layout, cache, **inner).flatten(0, 1)
         if self.task.fast.label_logits:
             loss = self.net.lm_head(hidden.index_select(0, inputs["label_at"]), inputs["label_ids"])
         else:
@@ -76,7 +82,9 @@ class ChatModel(TaskModel):
             return {"loss": loss}, []
         self._last_mlp.places = None
         answers = continue_pack(
-            lambda ids, positions, mask: self._decode(self.net.get_input_embeddings()(ids), positions, mask, cache),
+            lambda ids, positions, mask: self._decode(
+                self.net.get_input_embeddings()(ids), positions, self.continuing(layout, mask), cache
+            ),
             self.net.lm_head,
             hidden,
             inputs["positions"][:, 0],
@@ -87,28 +95,42 @@ class ChatModel(TaskModel):
         )
         return {"loss": loss}, self._texts(answers)
 
+    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], paths: list[np.ndarray]) -> tuple[Any, Any]:
+        """How the batch attends, and the places at which the last layer's output is used."""
+        return None if batch.info["padded"] else self._layout(paths, batch.info["reused"]), inputs["needed"]
+
+    def continuing(self, layout: Any, mask: attention.Masked) -> Any:
+        """How new tokens attend to a batch that was laid out so."""
+        return mask
+
     def _layout(self, paths: list[np.ndarray], reused: list[int]) -> Any:
         if self.flash:
             return attention.Flash(paths, reused, self.placement.device)
         return attention.Blocks(paths, reused, self.placement.device, self.dtype, self.eager)
 
-    def _embed(self, inputs: dict[str, torch.Tensor], request: Request) -> torch.Tensor:
+    def _embed(self, inputs: dict[str, torch.Tensor], request: Request) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The embeddings with the images in them, and the options that carry any inner features to the decoder."""
         embedded = self.net.get_input_embeddings()(inputs["ids"])  # [rows, tokens, width]
         features = [inputs["features"].view(self.dtype)] if "features" in inputs else []
         if "pixel_values" in inputs:
-            features.append(encode(self.net, self.family, inputs))
+            features += encode(self.net, self.family, inputs)
         elif request.encode and self.family.towers:
-            embedded = embedded + 0 * encode(self.net, self.family, self._blank).mean()
+            embedded = embedded + 0 * torch.cat(encode(self.net, self.family, self._blank)).mean()
         if not features:
-            return embedded
-        rows = torch.cat(features).index_select(0, inputs["image_from"])
-        return embedded.flatten(0, 1).index_copy(0, inputs["image_at"], rows).view_as(embedded)
+            return embedded, {}
+        rows, *inner = torch.cat(features).index_select(0, inputs["image_from"]).split(embedded.shape[-1], -1)
+        embedded = embedded.flatten(0, 1).index_copy(0, inputs["image_at"], rows).view_as(embedded)
+        if not inner:
+            return embedded, {}
+        places = torch.zeros_like(inputs["ids"], dtype=torch.bool)
+        places.view(-1)[inputs["image_at"]] = True
+        return embedded, {"visual_pos_masks": places, "deepstack_visual_embeds": inner}
 
-    def _decode(self, embedded: torch.Tensor, positions: torch.Tensor, layout: Any, cache: Any) -> torch.Tensor:
+    def _decode(self, embedded: torch.Tensor, positions: torch.Tensor, layout: Any, cache: Any, **options: Any) -> Any:
         # Set and left, not restored: gradient checkpointing runs the layers again during the backward pass.
         self.decoder.config._attn_implementation = attention.NAME if layout else self._stock_attention
         # With padding on the right only, no real token sees any, so a mask of ones is exact.
-        options = {"paths": layout} if layout else {"attention_mask": torch.ones_like(positions[0])}
+        options |= {"paths": layout} if layout else {"attention_mask": torch.ones_like(positions[0])}
         return self.decoder(
             inputs_embeds=embedded,
             position_ids=positions if self.family.grid_positions else positions[0],
@@ -118,15 +140,24 @@ class ChatModel(TaskModel):
         ).last_hidden_state
 
     def _plain(self, batch: Batch, inputs: dict[str, torch.Tensor], request: Request) -> Any:
-        """A text model's own forward pass, on padded rows."""
-        logits = self.net(
-            input_ids=inputs["ids"], attention_mask=torch.ones_like(inputs["ids"]), use_cache=False
-        ).logits
+        """The model's own forward pass: on padded rows of text, or on one sample with its images."""
+        ids, given = inputs["ids"], inputs
+        if request.encode and not batch.encodes and (opaque := self.task.tokeniser.opaque):
+            longer, arrays = opaque.with_blank(batch.arrays["ids"][0])
+            given = {name: torch.from_numpy(array).to(ids.device) for name, array in arrays.items()}
+            ids = torch.from_numpy(longer[None]).to(ids.device)
+        images = self._typed(model_inputs(given))
+        logits = self.net(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **images).logits
         terms = {"loss": losses.summed_loss(logits.flatten(0, 1)[inputs["label_at"]], inputs["label_ids"])}
         if not request.predict:
             return terms, []
         prompts = [row[:length] for row, length in zip(inputs["ids"], batch.info["prompt_lengths"], strict=True)]
-        return terms, self._texts(continue_rows(self.net, prompts, self._stop_ids, request, self.placement.sharded))
+        images = self._typed(model_inputs(inputs, len(prompts[0])))
+        answers = continue_rows(self.net, prompts, self._stop_ids, request, self.placement.sharded, **images)
+        return terms, self._texts(answers)
+
+    def _typed(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: value.to(self.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
 
     @functools.cached_property
     def _blank(self) -> dict[str, torch.Tensor]:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from raytune_vlm.data import tables
 from raytune_vlm.data.images import ImageReader, Picture, decode
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.models.families import family_of, text_config, why_not_packable
+from raytune_vlm.models.families import family_of, feature_width, why_not_packable
 from raytune_vlm.models.files import digest_files, earlier_weights, find_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
 from raytune_vlm.settings import fingerprint, suggest
@@ -20,6 +19,7 @@ from raytune_vlm.tasks.chat import scores
 from raytune_vlm.tasks.chat.collate import Collator
 from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_text
 from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
+from raytune_vlm.tasks.chat.opaque import OpaqueImages
 from raytune_vlm.tasks.chat.reviews import paper_units
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
 from raytune_vlm.tasks.chat.tokens import Tokeniser
@@ -54,7 +54,7 @@ class ChatTask(Task):
         self.adapter = earlier_weights(model)[0]
         self.plain = why_not_packable(self.files.config, options.max_length)
         if self.plain and self.family.towers:
-            raise UserError(f"model.name: this image-text model needs the fast paths, but {self.plain}")
+            self.family = replace(self.family, pixel_inputs=(), grid_positions=False)
         self._text_key = fingerprint(_READER_VERSION, self.files.text_key, model.processor, options.model_dump())
 
     @property
@@ -62,8 +62,11 @@ class ChatTask(Task):
         if self._text_key not in _tokenisers:
             from raytune_vlm.models.loading import load_processor
 
-            _tokenisers[self._text_key] = Tokeniser(load_processor(self.files, self.model), self.family, self.options)
+            _tokenisers[self._text_key] = self._tokeniser(load_processor(self.files, self.model))
         return _tokenisers[self._text_key]
+
+    def _tokeniser(self, processor: Any) -> Tokeniser:
+        return Tokeniser(processor, self.family, self.options)
 
     def check(self) -> list[str]:
         model, lora = self.model, self.lora
@@ -78,11 +81,12 @@ class ChatTask(Task):
             from raytune_vlm.models import loading, saving, tuning
 
             skeleton = loading.load_skeleton(self.files, model)
-            selection = tuning.select(skeleton, self.family.towers, model, lora)
+            selection = tuning.select(skeleton, self.family.towers_in(skeleton), model, lora)
             if self.adapter:
                 tuning.apply(skeleton, selection, lora)
                 saving.match_adapter(self.adapter, skeleton, lora)
-        return [f"Packing, shared prefixes and label-only logits are off: {self.plain}."] if self.plain else []
+        off = "Cached image features, packing" if self.family.opaque else "Packing"
+        return [f"{off}, shared prefixes and label-only logits are off: {self.plain}."] if self.plain else []
 
     def check_data(self, images: int) -> None:
         if not images and (part := self._trained_tower()):
@@ -128,38 +132,44 @@ class ChatTask(Task):
 
     def _row(self, conversation: Conversation, pictures: list[Picture], name: str) -> Row:
         tokens = self.tokeniser(conversation, pictures)
-        first_label = int(tokens.labelled.argmax()) or len(tokens.ids)
         # Before any shortening, so that a paper's reviews stay one group.
         opening = next((repr(turn.parts) for turn in conversation.turns if turn.role == "user"), "")
-        width = text_config(self.files.config).get("hidden_size", 0)
         return Row(
-            columns={
-                "tokens": tokens.ids.tolist(),
-                "labelled": tokens.labelled.tolist(),
-                "prompt_length": tokens.prompt_length,
-                "grids": tokens.grids,
-                "answers": [tokens.target, *conversation.also_right],
-            },
+            columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right]},
             size=len(tokens.ids),
             group=pictures[0].key if pictures else fingerprint(opening),
-            shared=int(np.flatnonzero(tokens.ids == -1)[-1]) + 1 if pictures else first_label,
+            shared=tokens.shared(),
             images=pictures,
-            encoded_bytes=[4 * width * rows * columns for rows, columns in tokens.grids],
+            encoded_bytes=self.encoded_bytes(tokens.grids),
             id=name.encode(errors="replace").decode() or None,
             notes=["shortened"] if tokens.shortened else [],
         )
+
+    def encoded_bytes(self, grids: Sequence[tuple[int, int]]) -> list[int]:
+        return [4 * feature_width(self.files.config) * rows * columns for rows, columns in grids]
 
     def question(self, prompt: str, images: Sequence[str], like: ChatSource | None) -> tuple[dict[str, Any], str]:
         return {"prompt": prompt, "images": list(images), "system": like and like.system}, "pairs"
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         share, mix = self.fast.shared_prefix, self.fast.packing
-        padded = bool(self.plain) or (training and not share and not mix)
-        return Collator(self.family, self.pixels, share, mix, padded)(samples, budget)
+        return self._collate(samples, budget, padded=bool(self.plain) or (training and not share and not mix))
+
+    def _collate(self, samples: Sequence[Sample], budget: int, padded: bool) -> list[Batch]:
+        collator = Collator(self.family, self.pixels, self.fast.shared_prefix, self.fast.packing, padded)
+        if not self.family.opaque:
+            return collator(samples, budget)
+        batches, opaque = collator(samples, 1), OpaqueImages(self.tokeniser.processor)
+        for batch in batches:  # one sample each: only the model's family knows how to pad its images
+            sample = samples[batch.members[0]]
+            images = [decode(sample.image(key)) for key in sample.row["images"]]
+            batch.arrays |= opaque.inputs(batch.arrays["ids"][0], images)
+            batch.encodes = bool(images)
+        return batches
 
     def filler(self) -> Batch:
         row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}
-        (batch,) = self.collate([Sample(row, (), lambda key: b"")], budget=2, training=False)
+        (batch,) = self._collate([Sample(row, (), lambda key: b"")], budget=2, padded=bool(self.plain))
         return replace(batch, weights={}, members=[], tokens=0)
 
     def build(self, placement: Placement) -> "TaskModel":
@@ -175,6 +185,8 @@ class ChatTask(Task):
         return scores.score(predictions)
 
     def why_not_frozen(self) -> str | None:
+        if self.family.opaque:
+            return "the model runs on the plain path"
         part = self._trained_tower()
         return f"the {part} part trains" if part else None
 

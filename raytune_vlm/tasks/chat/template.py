@@ -36,6 +36,16 @@ class Rendered:
     prompt_end: int  # where the last answer begins
     target: str
 
+    def spelled_out(self, mark: str, spellings: Sequence[str]) -> "Rendered":
+        """With each image's mark replaced by its text."""
+        first, *rest = self.text.split(mark)
+
+        def moved(at: int) -> int:
+            return at + sum(len(spelling) - len(mark) for spelling in spellings[: self.text.count(mark, 0, at)])
+
+        text = first + "".join(spelling + piece for spelling, piece in zip(spellings, rest, strict=True))
+        return Rendered(text, [(moved(a), moved(b)) for a, b in self.spans], moved(self.prompt_end), self.target)
+
 
 class Template:
     def __init__(self, processor: Any, override: str | None) -> None:
@@ -136,6 +146,17 @@ class Template:
             message["tool_calls"] = self._hide(turn.calls)
         return message | self._hide(turn.extras)
 
+    def _trained_texts(self, turns: Sequence[Turn], text: str) -> list[tuple[int, int]]:
+        """Where the prompt's own texts that are to be learned stand. Each is looked for after the one before it."""
+        parts = [part for turn in turns for part in turn.parts if isinstance(part, Text)]
+        spans, after = [], 0
+        for part in parts if any(part.trained for part in parts) else ():
+            if (start := text.find(wanted := self._hide(part.text.strip()), after)) < 0:
+                raise RecordError("the chat template rewrites its text, so what is to be learned cannot be found")
+            after = start + len(wanted)
+            spans += [(start, after)] * part.trained
+        return spans
+
     def render(self, conversation: Conversation) -> Rendered:
         """A conversation that does not end with an answer is rendered as a prompt for one."""
         turns, tools = list(conversation.turns), conversation.tools
@@ -169,4 +190,5 @@ class Template:
                 end = self._end.search(text, start)
             spans.append((start, end.end() if end else len(answered)))
         start, stop = spans[-1]
+        spans += self._trained_texts(turns, text)
         return Rendered(text, spans, start, self.reveal(self._end.sub("", text[start:stop])).strip())

@@ -13,11 +13,16 @@ from raytune_vlm.data.images import Picture
 from raytune_vlm.errors import RecordError
 from raytune_vlm.models.families import Family
 from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text
+from raytune_vlm.tasks.chat.opaque import OpaqueImages
 from raytune_vlm.tasks.chat.settings import ChatOptions
 from raytune_vlm.tasks.chat.template import Template
 
 _KEEP_CHARACTERS = 64  # of a prompt text that is being shortened
 _MAX_CHARACTERS = 10_000_000
+
+
+class TooLong(RecordError):
+    """A sample is over the length limit."""
 
 
 @dataclass
@@ -29,17 +34,31 @@ class Tokens:
     target: str
     shortened: bool = False
 
+    def columns(self) -> dict[str, Any]:
+        """What the collator needs of a row, beside its images and group."""
+        lists = {"tokens": self.ids.tolist(), "labelled": self.labelled.tolist()}
+        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids}
+
+    def shared(self) -> int:
+        """How many tokens come before the first image's end or, without one, before the first answer."""
+        places = np.flatnonzero(self.ids == -1)
+        return int(places[-1]) + 1 if len(places) else int(self.labelled.argmax()) or len(self.ids)
+
 
 class Tokeniser:
-    def __init__(self, processor: Any, family: Family, options: ChatOptions) -> None:
-        self.processor, self.family, self.options = processor, family, options
+    def __init__(self, processor: Any, family: Family, options: ChatOptions, section: str = "chat") -> None:
+        self.processor, self.family, self.options, self.section = processor, family, options, section
         self.template = Template(processor, options.template)
         self.tokenizer = self.template.tokenizer
         processor.chat_template = self.tokenizer.chat_template = self.template.source  # so that it is saved too
         self.stop_ids: list[int] = self.tokenizer.convert_tokens_to_ids(self.template.end_tokens)
         token = self.template.image_token
         self.image_id = self.tokenizer.convert_tokens_to_ids(token) if token else None
-        self._expansion = functools.lru_cache(4096)(self._expand)
+        self.expansion = functools.lru_cache(4096)(self._expand)
+        self.opaque = OpaqueImages(processor) if family.opaque else None
+        self._spellings = functools.lru_cache(4096)(self.opaque.spellings) if self.opaque else None
+        bos = self.tokenizer.bos_token_id
+        self._bos = bos if family.opens_with_bos and self.tokenizer("")["input_ids"][:1] == [bos] else None
 
     def pixels(self, image: PIL.Image.Image) -> dict[str, np.ndarray]:
         made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")
@@ -75,16 +94,21 @@ class Tokeniser:
 
     def _tokenise(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
         rendered = self.template.render(conversation)
+        if self.image_id is not None and (shown := rendered.text.count(self.processor.image_token)) != len(pictures):
+            raise RecordError(f"the chat template shows {shown} of its {len(pictures)} image(s)")
+        sizes = tuple((picture.width, picture.height) for picture in pictures)
+        if self._spellings:  # such an image's text can merge with the text around it, so it is encoded in place
+            rendered, sizes = rendered.spelled_out(self.processor.image_token, self._spellings(sizes)), ()
         ids, offsets = self._encode(rendered.text)
+        if self._bos not in (None, ids[0]):
+            ids, offsets = np.insert(ids, 0, self._bos), np.insert(offsets, 0, 0, axis=0)
         labelled = np.zeros(len(ids), bool)
         for start, stop in rendered.spans:
             labelled |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
         labelled[0] = False
         in_prompt = offsets[:, 1] <= rendered.prompt_end
-        marks = np.flatnonzero(ids == self.image_id)
-        if len(marks) != len(pictures):
-            raise RecordError(f"the chat template shows {len(marks)} of its {len(pictures)} image(s)")
-        expansions = [self._expansion(picture.width, picture.height) for picture in pictures]
+        marks = np.flatnonzero(ids == self.image_id)[: len(sizes)]
+        expansions = [self.expansion(*size) for size in sizes]
         widths = np.ones(len(ids), int)
         widths[marks] = [len(expansion) for expansion, _ in expansions]
         ids, labelled, in_prompt = (np.repeat(values, widths) for values in (ids, labelled, in_prompt))
@@ -104,7 +128,7 @@ class Tokeniser:
                 self._shorten(conversation, len(tokens.ids) - limit) if self.options.overlong == "shorten" else None
             )
             if shorter is None:
-                raise RecordError(f"it has {length} tokens and cannot be made to fit chat.max_length, {limit}")
+                raise TooLong(f"it has {length} tokens and cannot be made to fit {self.section}.max_length, {limit}")
             conversation = shorter
             tokens = replace(self._tokenise(conversation, pictures), shortened=True)
         return tokens

@@ -1,0 +1,1 @@
+"""GUI agents: finding elements on a screenshot, and choosing the next action."""

@@ -1,0 +1,47 @@
+"""Turns a stored sample into the chat that it is on this visit, and marks the tokens that flagged layers keep."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.gui import uigraph
+from raytune_vlm.tasks.gui.rows import graph_of, stored_graphs
+from raytune_vlm.tasks.gui.views import Viewer, cropped
+from raytune_vlm.tasks.protocol import Batch, Sample
+
+
+def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tuple[Sample, np.ndarray]:
+    """What a screenshot's samples share is drawn from the step and the screenshot, so no layout changes it."""
+    row, window, selection = sample.row, None, viewer.options.selection
+    example, of_step = json.loads(row["example"]), [*sample.seed[:2], sample.step] if training else []
+    if training:
+        group = np.random.RandomState([*of_step, *divmod(row["group"], 1 << 32)])
+        tokens, window = viewer.drawn(example, group, np.random.RandomState(sample.seed))
+    else:
+        tokens = viewer.fixed(example)
+    # A key names what is shown, so that only equal views of a screenshot share a prefix.
+    keys = [fingerprint(key, window and asdict(window)) for key in row["images"]]
+    origin, cached = dict(zip(keys, row["images"], strict=True)), sample.features
+
+    def image(key: str) -> bytes:
+        return cropped(sample.image(origin[key]), window) if window else sample.image(origin[key])
+
+    keep = np.ones(len(tokens.ids), bool)
+    if selects:
+        graphs = [graph_of(viewer.tokeniser, image(keys[0]), selection.threshold)] if window else stored_graphs(row)
+        for at, (labels, key) in enumerate(zip(graphs, keys, strict=True)):
+            rng = np.random.RandomState([*of_step, int(key[:8], 16)])
+            if selection.components == "random":
+                labels = rng.randint(labels.max() + 1, size=len(labels))
+            picker = rng if training and selection.pick == "random" else None
+            keep[tokens.ids == -at - 1] = uigraph.kept(labels, selection.ratio, picker)
+    columns = {**tokens.columns(), "images": keys, "group": row["group"]}
+    return Sample(columns, sample.seed, image, (lambda key: cached(origin[key])) if cached else None), keep
+
+
+def mark_kept(batch: Batch, masks: Sequence[np.ndarray]) -> None:
+    stays = [masks[member][:length] for member, length in zip(batch.members, batch.info["lengths"], strict=True)]
+    batch.arrays["kept"] = np.unique(batch.arrays["paths"][np.concatenate(stays)])

@@ -1,0 +1,58 @@
+"""The GUI formats by name, and the cutting of a source into units."""
+
+from collections.abc import Iterator, Sequence
+
+from raytune_vlm.data import tables
+from raytune_vlm.errors import UserError
+from raytune_vlm.settings import plug_in, suggest
+from raytune_vlm.tasks.gui import grounding, navigation, screenagent
+from raytune_vlm.tasks.gui.records import Format
+from raytune_vlm.tasks.gui.settings import GuiSource
+
+_BOX_COLUMNS = sorted({column for columns in grounding.BOX_COLUMNS.values() for column in columns})
+_FINDING, _ACTING = ["task"], ["action_space"]
+FORMATS = {
+    "showui": Format(grounding.read_showui, ["img_url", "element"], [*_FINDING, "turns"]),
+    "screenspot": Format(grounding.read_screenspot, ["img_url", "task", "bbox", "data_type"], _FINDING),
+    "table": Format(
+        grounding.read_table, ["image", "instruction", "box", "episode", *_BOX_COLUMNS], [*_FINDING, "box", "units"]
+    ),
+    "screenagent": Format(screenagent.read_click, [], _FINDING),
+    "screenagent-steps": Format(screenagent.read_step, [], _ACTING),
+    "guiact": Format(navigation.read_guiact, ["img_url", "task"], _ACTING),
+    "mind2web": Format(navigation.read_mind2web, ["img_url", "task"], _ACTING),
+    "aitw": Format(navigation.read_aitw, ["img_url", "task"], _ACTING),
+    "miniwob": Format(navigation.read_miniwob, ["img_url", "task"], _ACTING),
+    "steps": Format(
+        navigation.read_steps,
+        ["image", "task", "action", "value", "position", "history", "episode"],
+        [*_ACTING, "units"],
+    ),
+}
+_HEADERS: dict[str, list[Sequence[str]]] = {
+    "table": [grounding.IMAGE, grounding.INSTRUCTION],
+    "steps": [grounding.IMAGE, ["task"]],
+    "screenspot": [["img_url", "img_filename"]],
+}
+
+
+def find_format(name: str) -> Format:
+    found = plug_in(name, FORMATS, "GUI format")
+    return found if isinstance(found, Format) else Format(found, settings=["task", "turns", "box", "units", *_ACTING])
+
+
+def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Unit]:
+    form = find_format(source.format)
+    for key in ("box", "units", "turns", "task", "action_space"):
+        if key not in form.settings and getattr(source, key) != GuiSource.model_fields[key].default:
+            raise UserError(f"{source.path}: the format '{source.format}' has no use for `{key}`")
+    for name in source.fields if source.format in FORMATS else ():
+        if name not in (known := [*form.fields, "id"]):
+            raise UserError(f"fields: the format '{source.format}' has no '{name}'; {suggest(name, known)}")
+    if source.format == "table" and labelled and not (source.box and source.units):
+        raise UserError(f"{source.path}: say how its boxes are written, as in `box: xyxy` and `units: pixels`")
+    files = tables.find_files(source.path)
+    if form.read in (screenagent.read_click, screenagent.read_step):
+        return screenagent.step_units(files, history if form.read is screenagent.read_step else 0)
+    header = [[source.fields[n[0]]] if n[0] in source.fields else n for n in _HEADERS.get(source.format, [])]
+    return (unit for file in files for unit in tables.units(file, header))

@@ -1,0 +1,76 @@
+"""The chat model, with layers that skip some of a screenshot's tokens."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from raytune_vlm.models.attention import Masked
+from raytune_vlm.tasks.chat.model import ChatModel
+from raytune_vlm.tasks.protocol import Batch, Placement
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.gui.task import GuiTask
+
+
+@dataclass
+class Thinned:
+    """Two layouts of a pack: of all its tokens, and of those that flagged layers keep."""
+
+    whole: Any
+    thin: Any
+    kept: torch.Tensor | None = None  # None for new tokens, which are all kept but see fewer keys
+    size: int = 0
+
+    def __call__(self, *inputs: Any) -> torch.Tensor:
+        return self.whole(*inputs)
+
+
+def _skipping(forward: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:
+    """The whole block on the kept tokens, at their own positions. The others pass unchanged, and give no keys."""
+    if not isinstance(layout := options.get("paths"), Thinned):
+        return forward(hidden, **options)
+    options["paths"] = layout.thin
+    if layout.kept is None:
+        return forward(hidden, **options)
+    options["position_embeddings"] = tuple(x.index_select(-2, layout.kept) for x in options["position_embeddings"])
+    return hidden.index_copy(1, layout.kept, forward(hidden.index_select(1, layout.kept), **options))
+
+
+class GuiModel(ChatModel):
+    task: "GuiTask"
+
+    def __init__(self, task: "GuiTask", placement: Placement) -> None:
+        super().__init__(task, placement)
+        self._last_skips = False
+        if task.options.selection.ratio:
+            layers = self.decoder.layers
+            flagged = task.options.selection.flagged(len(layers))
+            for at in flagged:
+                layers[at].forward = functools.partial(_skipping, layers[at].forward)
+            self._last_skips = len(layers) - 1 in flagged
+
+    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], paths: list[np.ndarray]) -> tuple[Any, Any]:
+        whole, needed = super().lay_out(batch, inputs, paths)
+        if "kept" not in inputs:
+            return whole, needed
+        keep = np.zeros(inputs["ids"].shape[1], bool)
+        keep[batch.arrays["kept"]] = True
+        place = np.cumsum(keep) - 1
+        reused = [int(keep[path[:count]].sum()) for path, count in zip(paths, batch.info["reused"], strict=True)]
+        thin = self._layout([place[path[keep[path]]] for path in paths], reused)
+        needed = torch.searchsorted(inputs["kept"], needed) if self._last_skips else needed
+        return Thinned(whole, thin, inputs["kept"], len(keep)), needed
+
+    def continuing(self, layout: Any, mask: Masked) -> Any:
+        if not isinstance(layout, Thinned):
+            return mask
+        thin = torch.cat([mask.mask[..., layout.kept], mask.mask[..., layout.size :]], -1)
+        return Thinned(mask, Masked(thin, mask.eager))
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        super().save(folder, weights)
+        self.task.write_convention(folder)

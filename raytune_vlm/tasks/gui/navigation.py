@@ -1,0 +1,134 @@
+"""The formats whose records are the steps of episodes."""
+
+import re
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.errors import RecordError
+from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
+from raytune_vlm.tasks.gui.geometry import Place, Size, centre, corners, on_screen, span_of
+from raytune_vlm.tasks.gui.grounding import IMAGE
+from raytune_vlm.tasks.gui.records import Action, Context, Move, Past, declared_size, numbers, with_suffix
+
+
+def _value(value: Any) -> str | None:
+    return as_text(value) or None
+
+
+def _position(value: Any, span: Size = (1, 1)) -> Place | None:
+    if value is None or value == [] or value == "":
+        return None
+    found = numbers(value, "position", 2, 4)
+    return [number for at in range(0, len(found), 2) for number in on_screen(found[at : at + 2], span)]
+
+
+def _answered(fields: Fields, name: str) -> bool:
+    return fields.labelled or bool(fields.get(name))
+
+
+def _several(value: Any) -> list[Fields]:
+    if not (actions := as_list(value)):
+        raise RecordError("a step has no action")
+    return [Fields(action) for action in actions]
+
+
+def read_guiact(fields: Fields, context: Context) -> Move:
+    def actions(step: Fields) -> list[Action]:
+        return [
+            Action(one.text("action_type").upper(), _value(one.get("action_value")), _position(one.get("point")))
+            for one in (_several(step.get("step")) if step.has("step") else [step])
+        ]
+
+    earlier = map(Fields, context.recent(fields.get("step_history")))
+    history = [Past(with_suffix(step.get("img_url"), ".png"), actions(step)) for step in earlier]
+    phone = "phone" in storage.name(context.source.path).lower() or isinstance(fields.get("step"), dict)
+    image = context.images.load(with_suffix(fields.need("img_url"), ".png"))
+    answer = actions(fields) if _answered(fields, "step") else []
+    return Move(image, fields.text("task"), "phone" if phone else "web", answer, history)
+
+
+def _mind2web_action(step: Any, summary: Any, size: Size) -> tuple[Action, Place]:
+    """A click's value is its element's label, which `step_repr` holds as in `[button] Search -> CLICK`."""
+    operation, edges = (Fields(Fields(step).need(name)) for name in ("operation", "bbox"))
+    box = on_screen(corners(numbers([edges.need(k) for k in ("x", "y", "width", "height")], "bbox", 4), "xywh"), size)
+    name, label = operation.text("op").upper(), re.search(r"\](.*)->", as_text(summary), re.DOTALL)
+    value = as_text(operation.get("value")) if name != "CLICK" else label[1].strip() if label else None
+    return Action(name, value, centre(box)), box
+
+
+def read_mind2web(fields: Fields, context: Context) -> Move:
+    image, episode = context.images.load(fields.need("img_url")), fields.text("annot_id")
+    size, history = declared_size(fields, image), []
+    steps, summaries = context.recent(fields.get("step_history")), context.recent(fields.get("repr_history"))
+    for at, entry in enumerate(steps):
+        if (record := Fields(entry)).has("step"):
+            own = numbers(record.get("img_size") or size, "img_size", 2)
+            action, _ = _mind2web_action(record.get("step"), record.get("step_repr"), own)
+            history.append(Past(record.get("img_url"), [action]))
+        elif len(summaries) == len(steps):
+            action, _ = _mind2web_action(entry, summaries[at], size)
+            history.append(Past(f"{episode}-{record.text('action_uid')}.jpg", [action]))
+        else:
+            raise RecordError("its step_history and repr_history differ in length")
+    move = Move(image, fields.text("task"), "mind2web", [], history, episode)
+    if _answered(fields, "step"):
+        action, box = _mind2web_action(fields.need("step"), fields.get("step_repr"), size)
+        part = as_text(fields.get("split")).strip().lower()
+        move.actions, move.about = [action], {"benchmark": "mind2web", "part": part, "episode": episode, "box": box}
+    return move
+
+
+def _aitw_action(step: Fields) -> tuple[Action, dict[str, Any]]:
+    """The action to write, and the gesture as it was recorded."""
+    step = step if step.has("action_type_text") else Fields(step.need("step"))
+    name = step.text("action_type_text").strip().upper()
+    if name != "CLICK":
+        return Action(name, as_text(step.get("type_text")) if name == "TYPE" else None), {}
+    touch, lift = (numbers(step.need(end), end, 2) for end in ("touch", "lift"))
+    return Action(name, None, on_screen(centre([*touch, *lift]), (1, 1))), {"gesture": [*touch, *lift]}
+
+
+def read_aitw(fields: Fields, context: Context) -> Move:
+    earlier = map(Fields, context.recent(fields.get("step_history")))
+    history = [Past(with_suffix(one.get("img_filename", "img_url"), ".png"), [_aitw_action(one)[0]]) for one in earlier]
+    image = context.images.load(with_suffix(fields.need("img_url"), ".png"))
+    move = Move(image, fields.text("task"), "aitw", [], history, as_text(fields.get("ep_id")))
+    if _answered(fields, "action_type_text"):
+        action, gesture = _aitw_action(fields)
+        if len(annotations := numbers(fields.get("annot_position") or [], "annot_position")) % 4:
+            raise RecordError("its annot_position is not a list of y, x, h, w quadruples")
+        part = as_text(fields.get("domain")).strip().lower()
+        move.actions, move.about = [action], {"benchmark": "aitw", "part": part, "annotations": annotations, **gesture}
+    return move
+
+
+def _miniwob_action(step: Fields) -> tuple[Action, dict[str, Any]]:
+    if (name := step.text("action_type").strip().upper()) != "CLICK":
+        return Action(name, as_text(step.get("action_meta"))), {}
+    box = on_screen(numbers(step.need("action_meta"), "action_meta", 4), (1, 1))
+    return Action(name, None, centre(box)), {"box": box}
+
+
+def read_miniwob(fields: Fields, context: Context) -> Move:
+    earlier = map(Fields, context.recent(fields.get("step_history")))
+    history = [Past(step.get("img_url"), [_miniwob_action(step)[0]]) for step in earlier]
+    move = Move(context.images.load(fields.need("img_url")), fields.text("task"), "miniwob", [], history)
+    if _answered(fields, "action_type"):
+        action, move.about = _miniwob_action(fields)
+        move.actions = [action]
+    return move
+
+
+def read_steps(fields: Fields, context: Context) -> Move:
+    """Our plain form: `action`, `value` and `position`, in the record and in each entry of its `history`."""
+    image = context.images.load(fields.need(*IMAGE))
+    span = span_of(context.source.units or "relative", (image.width, image.height))
+
+    def action(step: Fields) -> list[Action]:
+        position = _position(step.get("position"), span)
+        return [Action(step.text("action").strip().upper(), _value(step.get("value")), position)]
+
+    earlier = (Fields(step, context.source.fields) for step in context.recent(fields.get("history")))
+    history = [Past(step.get(*IMAGE), action(step)) for step in earlier]
+    space, answer = as_text(fields.get("action_space")) or "web", action(fields) if _answered(fields, "action") else []
+    return Move(image, fields.text("task"), space, answer, history, as_text(fields.get("episode")))

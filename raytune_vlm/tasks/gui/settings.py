@@ -1,0 +1,110 @@
+"""The `gui` part of the recipe, and what a GUI source may say."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator, model_validator
+
+from raytune_vlm import storage
+from raytune_vlm.data.settings import Source
+from raytune_vlm.settings import Location, Settings
+from raytune_vlm.tasks.chat.settings import ChatOptions
+from raytune_vlm.tasks.gui.prompts import Prompts
+
+Units = Literal["relative", "thousandths", "pixels"]
+BoxOrder = Literal["xyxy", "xywh", "yxyx", "yxhw", "cxcywh"]
+Grounding = Literal["text2point", "text2bbox", "point2text", "bbox2text"]
+HistoryMode = Literal["tttt", "vvvv", "vtvt", "tvtv", "vvtt", "ttvv"]
+
+
+class GuiSource(Source):
+    images: Location | None = Field(None, validate_default=True)
+    """The folder that image paths start from. Default: `images` beside a `metadata` folder, or the file's folder."""
+    fields: dict[str, str] = {}
+    """Your name for a field of the format, such as `{instruction: query}`."""
+    box: BoxOrder | None = None
+    """For `table`: the order of a box's four numbers."""
+    units: Units | None = None
+    """For `table` and `steps`: what their numbers count. `pixels` are the image file's."""
+    turns: int = Field(1, ge=1)
+    """For `showui`: above 1, a sample is one conversation about up to this many of a screenshot's elements."""
+    task: Grounding | None = None
+    """Always this grounding task. Default: drawn from `gui.tasks` in training, and the heaviest in evaluation."""
+    action_space: str | None = None
+    """For navigation: the name of an action space, instead of the format's own."""
+
+    @field_validator("images")
+    @classmethod
+    def _beside_metadata(cls, images: str | None, info: ValidationInfo) -> str | None:
+        path = info.data.get("path", "")
+        folder = next((one for one in (path, storage.parent(path)) if storage.name(one) == "metadata"), None)
+        return images or (folder and storage.join(storage.parent(folder), "images"))
+
+
+class History(Settings):
+    steps: int = Field(4, ge=0)
+    """Most earlier steps that a navigation prompt shows."""
+    mode: HistoryMode = "tttt"
+    """The order of their actions (t) and screenshots (v)."""
+    supervised: bool = False
+    """With `vtvt`, learn the earlier actions too."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.supervised and self.mode != "vtvt":
+            raise ValueError("supervised needs mode vtvt, the only one in which an action follows its own screenshot")
+        return self
+
+
+class Selection(Settings):
+    ratio: float = Field(0, ge=0, le=1)
+    """Share of each UI-graph component that flagged layers skip. 0 switches selection off."""
+    layers: Literal["alternate", "all"] | list[tuple[int, int, bool]] = "alternate"
+    """`alternate` flags layers 2, 4, … but never the last. Or `[first, last, flag]` triples, counted from 1."""
+    threshold: float = Field(1, gt=0)
+    """Neighbouring cells join a component when their normalised pixels are closer than this."""
+    pick: Literal["uniform", "random"] = "uniform"
+    """Which of a component's tokens stay. Evaluation always picks uniformly."""
+    components: Literal["graph", "random"] = "graph"
+    """`random` is an ablation: as many components, with their cells drawn by chance."""
+    in_evaluation: bool = False
+    """Skip tokens in evaluation and prediction too."""
+
+    @field_validator("layers")
+    @classmethod
+    def _ordered(cls, layers: Any) -> Any:
+        if isinstance(layers, list) and not all(1 <= first <= last for first, last, _ in layers):
+            raise ValueError("each triple is [first, last, flag], with 1 <= first <= last")
+        return layers
+
+    def flagged(self, count: int) -> list[int]:
+        """The layers that skip tokens, counted from 0, in a decoder of `count`."""
+        if isinstance(self.layers, str):
+            return list(range(count) if self.layers == "all" else range(1, count - 1, 2))
+        flags = {at: flag for first, last, flag in self.layers for at in range(first - 1, min(last, count))}
+        return sorted(at for at, flag in flags.items() if flag)
+
+
+class GuiOptions(ChatOptions):
+    overlong: Literal["shorten", "reject"] = "shorten"
+    """`shorten` drops a navigation sample's oldest steps. A drawn conversation always drops turns until it fits."""
+    coordinates: Literal["auto"] | Units = "auto"
+    """How the model writes positions. `auto`: as its weights were trained here, or else as its family does."""
+    tasks: dict[Grounding, NonNegativeFloat] = {"text2point": 1}
+    """Weights of `text2point`, `text2bbox`, `point2text` and `bbox2text`."""
+    crop: tuple[float, float] = (1, 1)
+    """Least and most scale of a grounding screenshot's sides: below 1 crops, above 1 pads. At most 3."""
+    image_position: Literal["first", "middle", "last", "random"] = "middle"
+    """Where a grounding screenshot goes: before the instruction, before the query, after both, or any of these."""
+    vary_prompts: bool = True
+    """Draw a wording from `gui.prompts` in training. Evaluation always takes the first."""
+    prompts: Prompts = Prompts()
+    history: History = History()
+    selection: Selection = Selection()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not any(self.tasks.values()):
+            raise ValueError("tasks: give at least one a weight above 0")
+        if not 0.05 <= self.crop[0] <= self.crop[1] <= 3:
+            raise ValueError("crop is [least, most], between 0.05 and 3")
+        return self

@@ -1,0 +1,142 @@
+"""The `gui` task. It stores examples, words them anew on every visit, and hands the result to the chat model."""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from raytune_vlm.data import tables
+from raytune_vlm.data.images import ImageReader
+from raytune_vlm.data.shards import Row
+from raytune_vlm.errors import UserError
+from raytune_vlm.models.families import text_config
+from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
+from raytune_vlm.settings import fingerprint, suggest
+from raytune_vlm.tasks.chat.conversation import Fields, as_text
+from raytune_vlm.tasks.chat.task import ChatTask
+from raytune_vlm.tasks.chat.tokens import Tokeniser
+from raytune_vlm.tasks.gui import convention, formats, scores
+from raytune_vlm.tasks.gui.collate import mark_kept, visit
+from raytune_vlm.tasks.gui.records import Context, Screen
+from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
+from raytune_vlm.tasks.gui.settings import GuiOptions, GuiSource
+from raytune_vlm.tasks.gui.views import Viewer
+from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.model import TaskModel
+
+_READER_VERSION = 1  # raise it when the same record would give another row
+_MIND2WEB = ("element_accuracy", "operation_f1", "step_success", "episode_success")
+_HIGHER = (
+    *("click_accuracy", "box_iou", "action_accuracy", "exact_match", "anls", "screenspot", "aitw", "aitw_strict"),
+    *("mind2web", *(f"mind2web_{name}" for name in _MIND2WEB)),
+)
+
+
+class GuiTask(ChatTask):
+    name = "gui"
+    Options = GuiOptions
+    Source = GuiSource  # type: ignore[assignment]
+    schema = SCHEMA
+    metrics: Mapping[str, Direction] = {**dict.fromkeys(_HIGHER, "max"), "format_errors": "min"}
+    options: GuiOptions
+
+    def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: GuiOptions) -> None:
+        super().__init__(model, lora, fast, options)
+        self._saved = convention.read(self.adapter or self.files.folder(weights=False))
+        usual = self._saved or convention.of_family(self.files.config.get("model_type", ""))
+        self.coordinates = usual if options.coordinates == "auto" else options.coordinates
+
+    def _tokeniser(self, processor: Any) -> Tokeniser:
+        """It never shortens: cutting a prompt's middle would cut the action space."""
+        return Tokeniser(processor, self.family, self.options.model_copy(update={"overlong": "reject"}), self.name)
+
+    @property
+    def viewer(self) -> Viewer:
+        return Viewer(self.tokeniser, self.options, self.coordinates)
+
+    def check(self) -> list[str]:
+        selection, layers = self.options.selection, text_config(self.files.config).get("num_hidden_layers", 0)
+        if not self.family.towers:
+            raise UserError(f"model.name: {self.model.name} reads only text, and a GUI agent has to see")
+        if selection.ratio and not self.family.grid_positions:
+            raise UserError("gui.selection needs a Qwen-VL model on its fast paths: only its tokens form one grid")
+        if selection.ratio and not selection.flagged(layers):
+            raise UserError(f"gui.selection.layers flags none of the model's {layers} layers")
+        changed = f"The model was trained on {self._saved} coordinates, and now gets {self.coordinates}."
+        return super().check() + [changed] * (self._saved not in (None, self.coordinates))
+
+    def model_key(self) -> str:
+        """Prompts are no part of a row, so they count here: the untuned model's scores depend on them."""
+        options = self.options
+        asking = options.model_dump(include={"template", "prompts", "image_position", "history"})
+        return fingerprint(
+            super().model_key(), asking, options.selection.in_evaluation and options.selection.model_dump()
+        )
+
+    def reader_key(self, source: Any) -> str:
+        module = (
+            None if source.format in formats.FORMATS else inspect.getmodule(formats.find_format(source.format).read)
+        )
+        return fingerprint(_READER_VERSION, self._text_key, self.coordinates, module and inspect.getsource(module))
+
+    def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
+        if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
+            raise UserError(
+                f"action_space: there is no '{source.action_space}'; {suggest(source.action_space, spaces)}"
+            )
+        return formats.units(source, labelled, self.options.history.steps)
+
+    def read(self, record: Any, source: Any, images: ImageReader, labelled: bool) -> Sequence[Row]:
+        fields = Fields(record, source.fields, labelled)
+        context = Context(source, images, self.options.history.steps)
+        read = formats.find_format(source.format).read(fields, context)
+        maker = RowMaker(self.viewer, context, self.encoded_bytes)
+        rows = maker.of_screen(read) if isinstance(read, Screen) else maker.of_move(read)
+        links = [f"episode {read.episode}"] if read.episode else []
+        name = as_text(fields.get("id")).encode(errors="replace").decode() or None
+        return [replace(row, id=name, links=[*links, *(image.key for image in row.images)]) for row in rows]
+
+    def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str]:
+        if len(images) != 1:
+            raise UserError("a GUI model is asked about exactly one --image")
+        if like and "task" not in formats.find_format(like.format).settings:
+            own = "desktop" if like.format == "screenagent-steps" else like.format
+            usual = own if own in self.options.prompts.spaces() else "phone" if "phone" in like.path else "web"
+            return {"image": images[0], "task": prompt, "action_space": like.action_space or usual}, "steps"
+        return {"image": images[0], "instruction": prompt}, "table"
+
+    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        selection = self.options.selection
+        selects = bool(selection.ratio) and (training or selection.in_evaluation)
+        chats, masks = zip(*(visit(self.viewer, sample, training, selects) for sample in samples), strict=True)
+        if not selects:
+            return super().collate(chats, budget, training)
+        batches = self._collate(chats, budget, padded=False)
+        for batch in batches:
+            mark_kept(batch, masks)
+        return batches
+
+    def build(self, placement: Placement) -> "TaskModel":
+        from raytune_vlm.tasks.gui.model import GuiModel
+
+        return GuiModel(self, placement)
+
+    def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return json.loads(row["reference"])
+
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        return scores.score(predictions)
+
+    def why_not_frozen(self) -> str | None:
+        return "gui.crop changes them on every visit" if self.options.crop != (1, 1) else super().why_not_frozen()
+
+    def write_convention(self, folder: str) -> None:
+        convention.write(folder, self.coordinates, self.options.prompts.model_dump())
+
+    def export(self, weights: str, folder: str, merge: bool) -> float:
+        error = super().export(weights, folder, merge)
+        self.write_convention(folder)
+        return error
