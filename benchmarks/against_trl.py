@@ -1,6 +1,7 @@
 """Runs TRL and then raytune_vlm from a cold cache, on the same work, and prints the ratios."""
 
 import argparse
+import itertools
 import json
 import sys
 import tempfile
@@ -22,8 +23,8 @@ def peer_rates(name: str, settings: list[str], steps: int) -> dict[str, float]:
     return {setting: json.loads(text.splitlines()[-1])["seconds_per_sample"] for setting, text in outputs.items()}
 
 
-def compare(name: str, epochs: int, rates: dict[str, float], scratch: Path, warm: bool) -> None:
-    recipe = WORKLOADS[name].recipe(scratch / "cache", epochs)
+def compare(name: str, epochs: int, rates: dict[str, float], scratch: Path, warm: bool, workers: int = 1) -> None:
+    recipe = WORKLOADS[name].recipe(scratch / "cache", epochs) | {"scale": {"workers": workers}}
     measured, result = run_verb("train", recipe, scratch / "cold")
     steps = steps_of(scratch / "cold")
     loop = sum(step["seconds"] for step in steps)
@@ -42,7 +43,7 @@ def compare(name: str, epochs: int, rates: dict[str, float], scratch: Path, warm
     if warm:
         again, _ = run_verb("train", recipe, scratch / "warm", "train.max_steps=2")
         figures["warm_seconds_to_finish_step_1"] = steps_of(scratch / "warm")[0]["time"] - again.started
-    report(f"{name}, {epochs} epoch(s)", figures)
+    report(f"{name}, {epochs} epoch(s), {workers} worker(s)", figures)
 
 
 def main() -> None:
@@ -50,14 +51,15 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(EPOCHS))
     parser.add_argument("--peer-steps", type=int, default=2, help="steps that TRL is timed on")
     parser.add_argument("--peer-settings", nargs="+", help="names from benchmarks/peer_trl.py; the fastest counts")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1], help="ours, which share the same cores")
     arguments = parser.parse_args()
     describe_machine()
     report("--help", {"seconds": run([sys.executable, "-m", "raytune_vlm", "--help"]).seconds})
     for name in arguments.workloads:
         rates = peer_rates(name, arguments.peer_settings or TRIED[name], arguments.peer_steps)
-        for epochs in EPOCHS[name]:
+        for epochs, workers in itertools.product(EPOCHS[name], arguments.workers):
             with tempfile.TemporaryDirectory() as scratch:
-                compare(name, epochs, rates, Path(scratch), warm=name == "vqa-rad")
+                compare(name, epochs, rates, Path(scratch), name == "vqa-rad" and workers == 1, workers)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # runs on a laptop; OpenReviewer tuned Vicuna-7B-v1.5-16k
 lora: {rank: 8, alpha: 16, dropout: 0.05}
 chat:
-  # template: vicuna # for a Vicuna model, which ships none; its weights must be safetensors
+  # template: vicuna # for a Vicuna model, which ships none
   max_length: 6144 # a longer paper loses the end of its body, never a part of its review
 data:
   train:

@@ -184,6 +184,28 @@ def test_supervised_history_is_learned_but_not_scored(read):
     assert shown(ready)[0]["learned"] == answer
 
 
+def test_an_episode_without_a_name_stays_on_one_side(read):
+    (first,), (second,) = miniwob(0), miniwob(1)
+    with pytest.raises(UserError, match="none can be held out"):
+        read([first, second | {"img_url": "b.png"}], "miniwob", "data.validation_share=0.5")
+
+
+def test_a_template_like_llavas_keeps_images_in_place_and_ends_every_answer(model, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role | upper }}: {% for p in m.content if p.type == 'image' %}<image>{% endfor %}"
+        "{% for p in m.content if p.type == 'text' %}{{ p.text }} {% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+    )
+    screenshot(tmp_path / "a.png")
+    (tmp_path / "t.jinja").write_text(template)
+    (tmp_path / "d.json").write_text(json.dumps([SHOWUI | {"element": [SAVE, SAVE]}]))
+    source = {"path": str(tmp_path / "d.json"), "format": "showui", "turns": 2}
+    options = f"gui.template={tmp_path}/t.jinja", f"gui.prompts={SHORT}", "gui.vary_prompts=false"
+    (sample,) = shown(gui_data.read(model("llava"), source, *options), training=True)
+    assert sample["text"].startswith("<s>USER: what is\nSave ASSISTANT:")
+    assert sample["learned"] == " [0.15, 0.3]<|endoftext|>" * 2
+
+
 def test_a_long_episode_loses_its_oldest_steps_and_never_its_answer(read):
     settings = *BARE, "gui.history.mode=vtvt", "gui.max_length=160"
     (sample,) = shown(read(miniwob(3), "miniwob", *settings))

@@ -141,16 +141,21 @@ def test_two_ranks_change_no_result(gui_for, run_of, tmp_path):
 
 
 def test_the_convention_goes_with_the_weights(gui_for, run_of, home, tmp_path):
-    run = run_of("gui.coordinates=thousandths")
+    run = run_of("gui.coordinates=thousandths", "gui.tasks={text2bbox: 1}")
     export(run.folder, tmp_path / "merged", merge=True)
     for start in (f"model.init_from={run.folder}", f"model.name={tmp_path}/merged"):
         assert ready_for(gui_for(), start).task.coordinates == "thousandths"
     first = run.predictions()[0]
     answer = Answerer(trained_recipe(run.folder)[0])(first["query"], [home / "gui/images/validation-0.png"])
-    assert (answer["prediction"], answer["span"]) == (first["prediction"], [1000, 1000])
+    assert (answer["prediction"], answer["span"], answer["task"]) == (first["prediction"], [1000, 1000], "text2bbox")
 
 
-@pytest.mark.parametrize(("kind", "message"), [("llama", "reads only text"), ("llava", "needs a Qwen-VL model")])
+@pytest.mark.parametrize(("kind", "message"), [("llama", "reads only text"), ("smolvlm", "needs a Qwen-VL model")])
 def test_a_model_that_cannot_do_it_is_refused(gui_for, kind, message):
     with pytest.raises(UserError, match=message):
         ready_for(gui_for(kind), SELECT)
+
+
+def test_a_processor_that_crops_is_refused(gui_for):
+    with pytest.raises(UserError, match="cut the sides"):
+        ready_for(gui_for("llava"), "model.processor={do_center_crop: true}")

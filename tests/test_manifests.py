@@ -16,7 +16,7 @@ import raytune_vlm
 from raytune_vlm.jobs.kuberay import RAY_VERSION
 from raytune_vlm.settings import flatten
 from tests import services
-from tests.harness import ROOT
+from tests.harness import ROOT, command, write_recipe
 
 ON_S3 = "data.train.0.path=s3://b/train.json", "data.train.0.images=s3://b/images", "output=s3://b/runs/My_Run"
 
@@ -110,10 +110,8 @@ def test_a_real_api_server_accepts_them(shared, tmp_path):
             "--token=test",
             f"--certificate-authority={tmp_path}/apiserver.crt",
         )
-        command = [tools / "kubectl", *address, f"--cache-dir={tmp_path}/cache", *arguments]
-        return subprocess.run(
-            command, input=text, capture_output=True, text=True, cwd=ROOT, env={"HOME": str(tmp_path)}
-        )
+        words = [tools / "kubectl", *address, f"--cache-dir={tmp_path}/cache", *arguments]
+        return subprocess.run(words, input=text, capture_output=True, text=True, cwd=ROOT, env={"HOME": str(tmp_path)})
 
     with ExitStack() as stack:
         stack.callback(services.Service([tools / "etcd", *etcd.split()], tmp_path / "etcd.log").stop)
@@ -128,3 +126,18 @@ def test_a_real_api_server_accepts_them(shared, tmp_path):
         done = [kubectl(*dry, "-k", "cluster"), kubectl(*dry, "-k", "cluster/jobs"), kubectl(*dry, "-f-", text=job)]
         assert [(one.stdout.count("created"), one.stderr) for one in done] == [(6, ""), (2, ""), (1, "")]
         assert "unknown field" in kubectl(*dry, "-f-", text=job.replace("maxReplicas", "maxReplica")).stderr
+
+        # The commands of docs/cluster.md. There is no operator and no node, so the objects are only stored.
+        (tmp_path / "credentials.env").write_text("AWS_ACCESS_KEY_ID=test\n")
+        recipe = write_recipe(
+            raytune_vlm.load_recipe(ROOT / "pipelines/sweep.yaml", ON_S3).to_dict(), tmp_path / "r.yaml"
+        )
+        job = command("kuberay", recipe, "--image", "my-images/raytune-vlm:gpu")
+        done = [
+            kubectl("create", "secret", "generic", "raytune-vlm", f"--from-env-file={tmp_path}/credentials.env"),
+            kubectl("apply", "-f", "-", text=job),
+            kubectl("create", "secret", "generic", "ray-token", "--from-literal=auth_token=test"),
+            kubectl("apply", "-k", "cluster"),
+            kubectl("apply", "-k", "cluster/jobs"),
+        ]
+        assert [(one.stdout.count("created"), one.stderr) for one in done] == [(n, "") for n in (1, 1, 1, 6, 2)]

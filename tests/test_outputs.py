@@ -2,12 +2,15 @@
 
 import io
 import json
+import shutil
+from fractions import Fraction
 
 import pytest
 import torch
 import transformers
 from peft import PeftModel
 from pytest import approx
+from safetensors.torch import load_file
 
 import raytune_vlm
 from raytune_vlm.reporting.report import write_report
@@ -85,3 +88,18 @@ def test_the_demos_screens_are_all_different_and_usable(recipe_for, tmp_path):
     assert len({file.read_bytes() for file in (tmp_path / "images").iterdir()}) == 10
     source = f"data.train=[{{path: {tmp_path}/train.json, format: llava, images: {tmp_path}/images}}]"
     assert ready_for(recipe_for(), source).counts() == {"train": 20, "validation": 7, "test": 0, "rejected": 0}
+
+
+def test_weights_in_pytorchs_format_load_only_if_they_are_tensors(recipe_for, tmp_path):
+    recipe = recipe_for("qwen2vl")
+    folder = shutil.copytree(
+        recipe["model"]["name"], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    with pytest.raises(raytune_vlm.UserError, match=r"no \.safetensors weights"):
+        ready_for(recipe, f"model.name={folder}")
+    tensors = load_file(f"{recipe['model']['name']}/model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
+    assert fit(recipe, f"model.name={folder}").curve() == approx(fit(recipe).curve(), abs=1e-6)
+    torch.save(tensors | {"more": Fraction(1, 2)}, folder / "pytorch_model.bin")
+    with pytest.raises(raytune_vlm.UserError, match="more than tensors"):
+        fit(recipe, f"model.name={folder}")

@@ -115,7 +115,7 @@ def opening(words):
 
 def llava():
     words = opening(tokenizer("<image>", "<s>"))
-    images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    images = tf.CLIPImageProcessor(size={"height": 32, "width": 32}, do_center_crop=False)
     template = CHATML.replace("IMAGE", "<image>")
     processor = tf.LlavaProcessor(images, words, 8, "default", template, num_additional_image_tokens=1)
     config = tf.LlavaConfig(

@@ -22,7 +22,7 @@ class Family:
     pixel_axis: int = 0  # along which the processor's outputs for several images are joined
     pixel_inputs: tuple[str, ...] = ()
     grid_positions: bool = False  # three-axis rotary positions
-    opens_with_bos: bool = False  # its processor, and not its template, may put a start token first
+    bare_template: bool = False  # its template may leave out the start token, and the end of each answer
 
     @property
     def opaque(self) -> bool:
@@ -68,7 +68,7 @@ def roots(modules: str | tuple[str, ...]) -> tuple[str, ...]:
     return (modules,) if isinstance(modules, str) else modules
 
 
-OPAQUE = Family(towers={"projector": (), "vision": ()}, opens_with_bos=True)
+OPAQUE = Family(towers={"projector": (), "vision": ()}, bare_template=True)
 _IDEFICS = Family(
     decoder="model.text_model",
     towers={"projector": "model.connector", "vision": "model.vision_model"},
@@ -94,7 +94,7 @@ _FAMILIES = {
         decoder="model.language_model",
         towers={"projector": "model.multi_modal_projector", "vision": "model.vision_tower"},
         pixel_inputs=("pixel_values",),
-        opens_with_bos=True,
+        bare_template=True,
     ),
     "phi3_v": Family(
         towers={
@@ -102,7 +102,7 @@ _FAMILIES = {
             "vision": "model.vision_embed_tokens.img_processor",
         },
         pixel_inputs=("pixel_values", "image_sizes"),
-        opens_with_bos=True,
+        bare_template=True,
     ),
 }
 
@@ -128,15 +128,17 @@ def feature_width(config: Mapping[str, Any]) -> int:
     return text_config(config).get("hidden_size", 4096) * (1 + len(inner))
 
 
-def why_not_packable(config: Mapping[str, Any], longest: int) -> str | None:
+def why_not_packable(config: Mapping[str, Any], longest: int, remote_code: bool = True) -> str | None:
     """Why laying samples end to end could change this model's results, if it could."""
     text = text_config(config)
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     kind = (config.get("text_config") or {}).get("model_type", "llama") if "text_config" in config else None
     if family_of(config).opaque:
         return f"they are not verified for '{config.get('model_type')}' models"
-    if (kind := kind or config.get("model_type")) not in _PACKABLE or ("auto_map" in config and kind != "phi3_v"):
+    if (kind := kind or config.get("model_type")) not in _PACKABLE:
         return f"they are not verified for '{kind}' decoders"
+    if remote_code and "auto_map" in config and kind != "phi3_v":
+        return "the model brings its own code"
     if text.get("use_sliding_window", True) and (text.get("sliding_window") or longest) < longest:
         return "the model's sliding window is shorter than a sample may be"
     scaling, switch = rope.get("rope_type", rope.get("type")), text.get("original_max_position_embeddings", 0)

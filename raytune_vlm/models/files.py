@@ -13,6 +13,7 @@ from raytune_vlm.settings import fingerprint
 
 _SMALL = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
 _WEIGHTS = ("*.safetensors",)
+_OLDER_WEIGHTS = ("pytorch_model*.bin",)  # as ShowUI's are; transformers lets such a file hold tensors and nothing else
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,15 @@ class ModelFiles:
 
     def folder(self, weights: bool) -> str:
         """A folder on this node; the files are downloaded if they are not here yet."""
-        patterns = _SMALL + _WEIGHTS if weights else _SMALL
         if self.commit:
-            folder = _snapshot(self.name, self.commit, patterns)
-            if weights:
-                _require_weights(self.name, folder)
+            folder = _snapshot(self.name, self.commit, _SMALL + _WEIGHTS if weights else _SMALL)
+            if weights and not _matching(folder, _WEIGHTS):
+                _weights_of(self.name, _snapshot(self.name, self.commit, _OLDER_WEIGHTS))
             return folder
         if storage.is_local(self.name):
             return storage.locate(self.name)[1]
         local = os.path.join(storage.user_cache(), "models", fingerprint(self.text_key, self.weights_key))
-        for file in _matching(self.name, patterns):
+        for file in _matching(self.name, _SMALL + _weights_of(self.name, self.name) if weights else _SMALL):
             if not storage.exists(storage.join(local, file)):
                 storage.copy(storage.join(self.name, file), storage.join(local, file))
         return local
@@ -46,9 +46,11 @@ def _matching(folder: str, patterns: tuple[str, ...]) -> list[str]:
     return [file for file in storage.listing(folder) if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
 
 
-def _require_weights(name: str, folder: str) -> None:
-    if not _matching(folder, _WEIGHTS):
-        raise UserError(f"model.name: {name} has no .safetensors weights; pickled weights are not loaded")
+def _weights_of(name: str, folder: str) -> tuple[str, ...]:
+    for patterns in (_WEIGHTS, _OLDER_WEIGHTS):
+        if _matching(folder, patterns):
+            return patterns
+    raise UserError(f"model.name: {name} has no .safetensors weights, and no pytorch_model.bin")
 
 
 @functools.cache
@@ -98,7 +100,6 @@ def find_model(settings: ModelSettings) -> ModelFiles:
         adapter = storage.exists(storage.join(folder, "adapter_config.json"))
         hint = "; it is an adapter, so name its base model here and it in model.init_from" if adapter else ""
         raise UserError(f"model.name: {name} has no config.json{hint}")
-    if not on_hub:
-        _require_weights(name, folder)
     commit = os.path.basename(folder) if on_hub else None
-    return ModelFiles(name, commit, config, digest_files(folder, _SMALL), commit or digest_files(folder))
+    weights_key = commit or digest_files(folder, _weights_of(name, folder))
+    return ModelFiles(name, commit, config, digest_files(folder, _SMALL), weights_key)

@@ -1,6 +1,7 @@
 """Loads a transformers model and its processor."""
 
 import importlib
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -73,11 +74,14 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
             bnb_4bit_compute_dtype=DTYPES[precision],
             llm_int8_skip_modules=["lm_head", *(root for modules in towers.values() for root in roots(modules))],
         )
-    return _auto_class(files).from_pretrained(
-        files.folder(weights=True),
-        dtype=DTYPES[precision],
-        attn_implementation={"auto": None, "flash": "sdpa"}.get(settings.attention, settings.attention),
-        use_safetensors=True,
-        trust_remote_code=not _assembled(files) and settings.trust_remote_code,
-        **options,
-    )
+    try:
+        return _auto_class(files).from_pretrained(
+            files.folder(weights=True),
+            dtype=DTYPES[precision],
+            attn_implementation={"auto": None, "flash": "sdpa"}.get(settings.attention, settings.attention),
+            weights_only=True,
+            trust_remote_code=not _assembled(files) and settings.trust_remote_code,
+            **options,
+        )
+    except UnpicklingError:
+        raise UserError(f"model.name: the weights of {files.name} hold more than tensors, and are not loaded") from None

@@ -13,10 +13,12 @@ from PIL import Image
 from transformers import AutoTokenizer, BatchFeature
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD, make_flat_list_of_images
 
+# The model learned with a start token after each image, because its own processor encodes each piece of text apart.
 TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'image' %}<|image|>{{ '\\n' }}{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "{% if part.type == 'image' %}<|image|>{{ bos_token + '\\n' }}{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}{% endif %}"
     "<|end|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ '\\n' }}{% endif %}"
 )
 _FILE = "preprocessor_config.json"
@@ -80,8 +82,7 @@ class Phi3VProcessor:
         tiled = [self.tile(image) for image in make_flat_list_of_images(images)] if images else []
         first, *rest = text.split(self.image_token)
         for (_, size), piece in zip(tiled, rest, strict=True):
-            # The model learned with a start token after each image: its own processor encodes each piece apart.
-            first += self.image_token * self.token_count(*size) + self.tokenizer.bos_token + piece
+            first += self.image_token * self.token_count(*size) + piece
         made = dict(self.tokenizer([first], return_token_type_ids=False, verbose=False, **options))
         if tiled:
             made["pixel_values"] = torch.stack([pixels for pixels, _ in tiled])

@@ -14,7 +14,8 @@ from raytune_vlm.errors import RecordError
 class Text:
     text: str
     body: bool = False  # a long text whose end is the first thing to go when the sample is too long
-    trained: bool = False  # in a turn that is not the assistant's: learn to write this text too
+    # In a turn that is not the assistant's: learn this text too. Stored rows are grouped by the repr, so not in it.
+    trained: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class ChatTask(Task):
         self.files = find_model(model)
         self.family = family_of(self.files.config)
         self.adapter = earlier_weights(model)[0]
-        self.plain = why_not_packable(self.files.config, options.max_length)
+        self.plain = why_not_packable(self.files.config, options.max_length, model.trust_remote_code)
         if self.plain and self.family.towers:
             self.family = replace(self.family, pixel_inputs=(), grid_positions=False)
         self._text_key = fingerprint(_READER_VERSION, self.files.text_key, model.processor, options.model_dump())

@@ -1,6 +1,7 @@
 """Renders a conversation with a chat template and finds the assistant's turns in the result."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -48,7 +49,8 @@ class Rendered:
 
 
 class Template:
-    def __init__(self, processor: Any, override: str | None) -> None:
+    def __init__(self, processor: Any, override: str | None, close_turns: bool = False) -> None:
+        """With `close_turns`, each answer gets the end of text where the template gives it no end token, as LLaVA's."""
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.image_token: str | None = getattr(processor, "image_token", None)
         source = VICUNA if override == "vicuna" else override or processor.chat_template or self.tokenizer.chat_template
@@ -63,8 +65,11 @@ class Template:
         self._disguise = dict(zip(sorted({token[0] for token in specials}), _NONCHARACTERS, strict=False))
         self._reveal = str.maketrans({stand_in: first for first, stand_in in self._disguise.items()})
         self._takes_parts = bool(self.image_token) and self._renders_parts()
+        self._moves_images = self._takes_parts and self._puts_images_first()
+        self._closing = ""
         self._shows = functools.cache(self._shows_role)
-        self.end_tokens = self._find_end_tokens()
+        self.end_tokens, closes = self._find_end_tokens()
+        self._closing = self.end_tokens[0] if close_turns and not closes else ""
         self._end = re.compile("|".join(map(re.escape, self.end_tokens)))
 
     def reveal(self, text: str) -> str:
@@ -77,6 +82,10 @@ class Template:
             return False
         return str(self.image_token) in text
 
+    def _puts_images_first(self) -> bool:
+        text = self._apply([{"role": "user", "content": [{"type": "text", "text": "§"}, {"type": "image"}]}])
+        return text.find(str(self.image_token)) < text.find("§")
+
     def _shows_role(self, role: str) -> bool:
         """Templates drop, or refuse, a turn whose role they do not know."""
         turns = [Turn(role, [Text("§")]), Turn("user", [Text("?")]), Turn("assistant", [Text("!")])]
@@ -85,8 +94,8 @@ class Template:
         except RecordError:
             return False
 
-    def _find_end_tokens(self) -> list[str]:
-        """The special token that the template puts after an answer, and the end of text."""
+    def _find_end_tokens(self) -> tuple[list[str], bool]:
+        """The special token that the template puts after an answer, and the end of text; and whether it puts one."""
         try:
             text = self._apply(
                 [self._message(Turn("user", [Text("?")])), self._message(Turn("assistant", [Text("§")]))]
@@ -97,7 +106,7 @@ class Template:
         tokens = list(dict.fromkeys(filter(None, [found and found[0], self.tokenizer.eos_token])))
         if "§" not in text or not tokens:
             raise UserError("chat.template: it must show the assistant's text, and the model needs an end token")
-        return tokens
+        return tokens, bool(found)
 
     def _apply(self, messages: list[Any], tools: Sequence[Any] = (), prompt: bool = False) -> str:
         try:
@@ -138,6 +147,10 @@ class Template:
             else:
                 merged.append(None if isinstance(part, Image) else part.text)
         merged = self._hide(merged) or [""]
+        if turn.role == "assistant":
+            merged[-1] = f"{merged[-1]}{self._closing}"
+        if self._moves_images and any(before and after is None for before, after in itertools.pairwise(merged)):
+            merged = ["".join(f"{self.image_token}\n" if text is None else text for text in merged)]
         content: Any = "".join(str(self.image_token) if text is None else text for text in merged)
         if self._takes_parts:
             content = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in merged]

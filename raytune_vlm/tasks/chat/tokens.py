@@ -48,7 +48,7 @@ class Tokens:
 class Tokeniser:
     def __init__(self, processor: Any, family: Family, options: ChatOptions, section: str = "chat") -> None:
         self.processor, self.family, self.options, self.section = processor, family, options, section
-        self.template = Template(processor, options.template)
+        self.template = Template(processor, options.template, family.bare_template)
         self.tokenizer = self.template.tokenizer
         processor.chat_template = self.tokenizer.chat_template = self.template.source  # so that it is saved too
         self.stop_ids: list[int] = self.tokenizer.convert_tokens_to_ids(self.template.end_tokens)
@@ -58,7 +58,7 @@ class Tokeniser:
         self.opaque = OpaqueImages(processor) if family.opaque else None
         self._spellings = functools.lru_cache(4096)(self.opaque.spellings) if self.opaque else None
         bos = self.tokenizer.bos_token_id
-        self._bos = bos if family.opens_with_bos and self.tokenizer("")["input_ids"][:1] == [bos] else None
+        self._bos = bos if family.bare_template and self.tokenizer("")["input_ids"][:1] == [bos] else None
 
     def pixels(self, image: PIL.Image.Image) -> dict[str, np.ndarray]:
         made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")

@@ -41,6 +41,13 @@ def find_format(name: str) -> Format:
     return found if isinstance(found, Format) else Format(found, settings=["task", "turns", "box", "units", *_ACTING])
 
 
+def action_space_of(source: GuiSource) -> str | None:
+    """The action space of a navigation source, as far as it can be told without its records."""
+    usual = {name: name for name in ("mind2web", "aitw", "miniwob")} | {"steps": "web", "screenagent-steps": "desktop"}
+    usual["guiact"] = navigation.guiact_space(source) or "web"
+    return source.action_space or usual.get(source.format)
+
+
 def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Unit]:
     form = find_format(source.format)
     for key in ("box", "units", "turns", "task", "action_space"):
@@ -53,6 +60,8 @@ def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Un
         raise UserError(f"{source.path}: say how its boxes are written, as in `box: xyxy` and `units: pixels`")
     files = tables.find_files(source.path)
     if form.read in (screenagent.read_click, screenagent.read_step):
+        if source.images:
+            raise UserError(f"{source.path}: ScreenAgent's screenshots are in each task's folder; remove `images`")
         return screenagent.step_units(files, history if form.read is screenagent.read_step else 0)
     header = [[source.fields[n[0]]] if n[0] in source.fields else n for n in _HEADERS.get(source.format, [])]
     return (unit for file in files for unit in tables.units(file, header))

@@ -27,6 +27,10 @@ def span_of(units: str, pixels: Size) -> Size:
     return {"relative": (1, 1), "thousandths": (1000, 1000), "pixels": pixels}[units]
 
 
+def clipped(place: Sequence[float]) -> Place:
+    return [min(max(value, 0.0), 1.0) for value in place]
+
+
 def centre(place: Sequence[float]) -> Place:
     return [(place[0] + place[-2]) / 2, (place[1] + place[-1]) / 2]
 
@@ -61,7 +65,7 @@ def on_screen(numbers: Sequence[float], span: Size) -> Place:
         raise RecordError(f"{list(numbers)} is off a screen of {span[0]:g} by {span[1]:g}; check its units and order")
     if min(span) > 1 and max(numbers) <= 1 and any(value % 1 for value in numbers):
         raise RecordError(f"{list(numbers)} looks like fractions of the screen, not like {span[0]:g}ths of its width")
-    return [min(max(value, 0.0), 1.0) for value in place]
+    return clipped(place)
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ class Window:
         """Where a place of the screenshot is in the window, if it is wholly there."""
         shifted = [value - (self.left, self.top)[at % 2] for at, value in enumerate(scaled(place, size))]
         moved = divided(shifted, (self.width, self.height))
-        return [min(max(v, 0.0), 1.0) for v in moved] if all(-1e-9 <= v <= 1 + 1e-9 for v in moved) else None
+        return clipped(moved) if all(-1e-9 <= v <= 1 + 1e-9 for v in moved) else None
 
     def cut(self, image: Image.Image) -> Image.Image:
         canvas = Image.new("RGB", (self.width, self.height), "white")

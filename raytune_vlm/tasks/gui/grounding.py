@@ -1,10 +1,14 @@
 """The formats whose records are elements to find."""
 
+from typing import get_args
+
 from raytune_vlm.errors import EmptyRecord, RecordError
+from raytune_vlm.settings import suggest
 from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
 from raytune_vlm.tasks.chat.formats import IMAGE as CHAT_IMAGE
 from raytune_vlm.tasks.gui.geometry import corners, on_screen, span_of
 from raytune_vlm.tasks.gui.records import Context, Element, Screen, declared_size, numbers
+from raytune_vlm.tasks.gui.settings import Grounding
 
 IMAGE = (*CHAT_IMAGE, "screenshot", "img_url", "img_filename")
 INSTRUCTION = ("instruction", "query", "description", "task")
@@ -26,10 +30,13 @@ def _box(fields: Fields, *names: str) -> list[float] | None:
 
 def read_showui(fields: Fields, context: Context) -> Screen:
     elements = []
-    for one in (Fields(one, labelled=fields.labelled) for one in as_list(fields.need("element"))):
-        box, point = _box(one, "bbox"), one.get("point")
-        point = point and on_screen(numbers(point, "point", 2), (1, 1))
-        elements.append(Element(one.text("instruction"), box and on_screen(box, (1, 1)), point or None))
+    for at, entry in enumerate(as_list(fields.need("element")), 1):
+        try:
+            box = _box(one := Fields(entry, labelled=fields.labelled), "bbox")
+            point = on_screen(numbers(one.get("point"), "point", 2), (1, 1)) if one.get("point") else None
+            elements.append(Element(one.text("instruction"), box and on_screen(box, (1, 1)), point))
+        except RecordError as error:
+            raise RecordError(f"element {at}: {error}") from None
     if not elements:
         raise EmptyRecord("it has no elements")
     return Screen(context.images.load(fields.need("img_url")), elements)
@@ -60,4 +67,6 @@ def read_table(fields: Fields, context: Context) -> Screen:
             box = _box(fields, *BOX)
         span = span_of(units, declared_size(fields, image) if units == "pixels" else ())
         box = box and on_screen(corners(box, order), span)
-    return Screen(image, [Element(fields.text(*INSTRUCTION), box)], as_text(fields.get("episode")))
+    if (task := as_text(fields.get("grounding_task")).lower()) not in ("", *get_args(Grounding)):
+        raise RecordError(f"there is no grounding task '{task}'; {suggest(task, get_args(Grounding))}")
+    return Screen(image, [Element(fields.text(*INSTRUCTION), box)], as_text(fields.get("episode")), task=task or None)

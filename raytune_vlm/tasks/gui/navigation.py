@@ -6,9 +6,13 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
-from raytune_vlm.tasks.gui.geometry import Place, Size, centre, corners, on_screen, span_of
+from raytune_vlm.tasks.gui.geometry import Place, Size, centre, clipped, corners, divided, on_screen, span_of
 from raytune_vlm.tasks.gui.grounding import IMAGE
 from raytune_vlm.tasks.gui.records import Action, Context, Move, Past, declared_size, numbers, with_suffix
+from raytune_vlm.tasks.gui.settings import GuiSource
+
+_WITHOUT_VALUE = ("CLICK", "HOVER", "TAP", "SELECT_TEXT", "SWIPE", "ENTER")
+_WITHOUT_POINT = ("ANSWER", "COPY", "SCROLL", "ENTER")
 
 
 def _value(value: Any) -> str | None:
@@ -32,28 +36,49 @@ def _several(value: Any) -> list[Fields]:
     return [Fields(action) for action in actions]
 
 
+def _first_screen(fields: Fields) -> str:
+    """Names an episode in the formats that do not."""
+    first = next(map(Fields, as_list(fields.get("step_history"))), fields)
+    return as_text(first.get("img_url"))
+
+
+def guiact_space(source: GuiSource) -> str | None:
+    name = storage.name(source.path).lower()
+    return "phone" if "smartphone" in name else "web" if "web-" in name else None
+
+
+def _guiact_action(action: Fields) -> Action:
+    """Its records also fill in fields that an action does not take."""
+    name = action.text("action_type").strip().upper()
+    value = _value(action.get("action_value")) if name not in _WITHOUT_VALUE else None
+    return Action(name, value, _position(action.get("point")) if name not in _WITHOUT_POINT else None)
+
+
 def read_guiact(fields: Fields, context: Context) -> Move:
     def actions(step: Fields) -> list[Action]:
-        return [
-            Action(one.text("action_type").upper(), _value(one.get("action_value")), _position(one.get("point")))
-            for one in (_several(step.get("step")) if step.has("step") else [step])
-        ]
+        return list(map(_guiact_action, _several(step.get("step")) if step.has("step") else [step]))
 
     earlier = map(Fields, context.recent(fields.get("step_history")))
     history = [Past(with_suffix(step.get("img_url"), ".png"), actions(step)) for step in earlier]
-    phone = "phone" in storage.name(context.source.path).lower() or isinstance(fields.get("step"), dict)
+    space = guiact_space(context.source) or ("phone" if isinstance(fields.get("step"), dict) else "web")
     image = context.images.load(with_suffix(fields.need("img_url"), ".png"))
     answer = actions(fields) if _answered(fields, "step") else []
-    return Move(image, fields.text("task"), "phone" if phone else "web", answer, history)
+    return Move(image, fields.text("task"), space, answer, history, _first_screen(fields))
 
 
-def _mind2web_action(step: Any, summary: Any, size: Size) -> tuple[Action, Place]:
+def _mind2web_box(step: Any) -> Place:
+    edges = Fields(Fields(step).need("bbox"))
+    return corners(numbers([edges.need(name) for name in ("x", "y", "width", "height")], "bbox", 4), "xywh")
+
+
+def _mind2web_action(step: Any, summary: Any, size: Size) -> Action:
     """A click's value is its element's label, which `step_repr` holds as in `[button] Search -> CLICK`."""
-    operation, edges = (Fields(Fields(step).need(name)) for name in ("operation", "bbox"))
-    box = on_screen(corners(numbers([edges.need(k) for k in ("x", "y", "width", "height")], "bbox", 4), "xywh"), size)
+    if min(size) <= 0:
+        raise RecordError(f"a step's img_size is {size}")
+    operation = Fields(Fields(step).need("operation"))
     name, label = operation.text("op").upper(), re.search(r"\](.*)->", as_text(summary), re.DOTALL)
     value = as_text(operation.get("value")) if name != "CLICK" else label[1].strip() if label else None
-    return Action(name, value, centre(box)), box
+    return Action(name, value, centre(clipped(divided(_mind2web_box(step), size))))
 
 
 def read_mind2web(fields: Fields, context: Context) -> Move:
@@ -63,16 +88,17 @@ def read_mind2web(fields: Fields, context: Context) -> Move:
     for at, entry in enumerate(steps):
         if (record := Fields(entry)).has("step"):
             own = numbers(record.get("img_size") or size, "img_size", 2)
-            action, _ = _mind2web_action(record.get("step"), record.get("step_repr"), own)
+            action = _mind2web_action(record.get("step"), record.get("step_repr"), own)
             history.append(Past(record.get("img_url"), [action]))
         elif len(summaries) == len(steps):
-            action, _ = _mind2web_action(entry, summaries[at], size)
+            action = _mind2web_action(entry, summaries[at], size)
             history.append(Past(f"{episode}-{record.text('action_uid')}.jpg", [action]))
         else:
             raise RecordError("its step_history and repr_history differ in length")
     move = Move(image, fields.text("task"), "mind2web", [], history, episode)
     if _answered(fields, "step"):
-        action, box = _mind2web_action(fields.need("step"), fields.get("step_repr"), size)
+        box = on_screen(_mind2web_box(fields.need("step")), size)
+        action = _mind2web_action(fields.need("step"), fields.get("step_repr"), size)
         part = as_text(fields.get("split")).strip().lower()
         move.actions, move.about = [action], {"benchmark": "mind2web", "part": part, "episode": episode, "box": box}
     return move
@@ -112,7 +138,9 @@ def _miniwob_action(step: Fields) -> tuple[Action, dict[str, Any]]:
 def read_miniwob(fields: Fields, context: Context) -> Move:
     earlier = map(Fields, context.recent(fields.get("step_history")))
     history = [Past(step.get("img_url"), [_miniwob_action(step)[0]]) for step in earlier]
-    move = Move(context.images.load(fields.need("img_url")), fields.text("task"), "miniwob", [], history)
+    move = Move(
+        context.images.load(fields.need("img_url")), fields.text("task"), "miniwob", [], history, _first_screen(fields)
+    )
     if _answered(fields, "action_type"):
         action, move.about = _miniwob_action(fields)
         move.actions = [action]

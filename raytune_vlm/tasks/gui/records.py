@@ -28,6 +28,7 @@ class Screen:
     elements: list[Element]
     episode: str = ""  # records of one episode stay on one side of a split
     about: dict[str, Any] = field(default_factory=dict)  # JSON values that scoring needs
+    task: str | None = None  # always this grounding task
 
 
 @dataclass
@@ -82,6 +83,8 @@ def _flat(value: Any) -> list[Any]:
 def numbers(value: Any, what: str, *counts: int) -> list[float]:
     """From a list, nested or not, or from a table's cell such as `[1, 2, 3, 4]` or `1 2 3 4`."""
     items = re.findall(r"[^\s,;\[\]()]+", value) if isinstance(value, str) else _flat(value)
+    if unclear := [item for item in items if isinstance(item, str) and re.fullmatch(r"[1-9]\d?,\d{3}", item)]:
+        raise RecordError(f"the comma in '{unclear[0]}' could mark thousands or decimals; write it without")
     try:
         found = [float(item.replace(",", ".") if isinstance(item, str) else item) for item in items]
     except (TypeError, ValueError, OverflowError):

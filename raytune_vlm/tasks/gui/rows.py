@@ -44,7 +44,11 @@ class RowMaker:
         """A row for each element or, for conversations, one for them all."""
         rows, source = [], self.context.source
         for elements in [screen.elements] if source.turns > 1 else [[element] for element in screen.elements]:
-            example = {"elements": list(map(asdict, elements)), "turns": source.turns, "grounding": source.task}
+            example = {
+                "elements": list(map(asdict, elements)),
+                "turns": source.turns,
+                "grounding": screen.task or source.task,
+            }
             task = self.viewer.usual_task(example)
             if elements[0].box is None and not task.startswith("text"):
                 raise RecordError(f"it has no box, and {task} asks about one")

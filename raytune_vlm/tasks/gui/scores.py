@@ -17,7 +17,7 @@ _OPERATIONS = {"CLICK": "4", "SELECT": "2", "TYPE": "3"}
 
 def operation_f1(predicted: Action, name: str, value: str | None) -> float:
     def tokens(name: str, value: str | None) -> set[str]:
-        return {_OPERATIONS[name], *((value or "").lower().split() if name != "CLICK" else ())}
+        return {_OPERATIONS.get(name, name), *((value or "").lower().split() if name != "CLICK" else ())}
 
     ours, theirs = tokens(predicted.name, predicted.value), tokens(name, value)
     return 2 * len(ours & theirs) / (len(ours) + len(theirs))

@@ -1,10 +1,9 @@
 """The `gui` part of the recipe, and what a GUI source may say."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
-from raytune_vlm import storage
 from raytune_vlm.data.settings import Source
 from raytune_vlm.settings import Location, Settings
 from raytune_vlm.tasks.chat.settings import ChatOptions
@@ -17,7 +16,7 @@ HistoryMode = Literal["tttt", "vvvv", "vtvt", "tvtv", "vvtt", "ttvv"]
 
 
 class GuiSource(Source):
-    images: Location | None = Field(None, validate_default=True)
+    images: Location | None = None
     """The folder that image paths start from. Default: `images` beside a `metadata` folder, or the file's folder."""
     fields: dict[str, str] = {}
     """Your name for a field of the format, such as `{instruction: query}`."""
@@ -31,13 +30,6 @@ class GuiSource(Source):
     """Always this grounding task. Default: drawn from `gui.tasks` in training, and the heaviest in evaluation."""
     action_space: str | None = None
     """For navigation: the name of an action space, instead of the format's own."""
-
-    @field_validator("images")
-    @classmethod
-    def _beside_metadata(cls, images: str | None, info: ValidationInfo) -> str | None:
-        path = info.data.get("path", "")
-        folder = next((one for one in (path, storage.parent(path)) if storage.name(one) == "metadata"), None)
-        return images or (folder and storage.join(storage.parent(folder), "images"))
 
 
 class History(Settings):
@@ -100,6 +92,9 @@ class GuiOptions(ChatOptions):
     prompts: Prompts = Prompts()
     history: History = History()
     selection: Selection = Selection()
+
+    def heaviest(self, among: tuple[Grounding, ...] = get_args(Grounding)) -> Grounding:
+        return max(among, key=lambda task: self.tasks.get(task, 0))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

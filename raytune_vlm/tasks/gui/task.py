@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row
@@ -20,7 +21,7 @@ from raytune_vlm.tasks.gui import convention, formats, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
-from raytune_vlm.tasks.gui.settings import GuiOptions, GuiSource
+from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
 
 _READER_VERSION = 1  # raise it when the same record would give another row
+_FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
 _MIND2WEB = ("element_accuracy", "operation_f1", "step_success", "episode_success")
 _HIGHER = (
     *("click_accuracy", "box_iou", "action_accuracy", "exact_match", "anls", "screenspot", "aitw", "aitw_strict"),
@@ -61,6 +63,13 @@ class GuiTask(ChatTask):
         selection, layers = self.options.selection, text_config(self.files.config).get("num_hidden_layers", 0)
         if not self.family.towers:
             raise UserError(f"model.name: {self.model.name} reads only text, and a GUI agent has to see")
+        if not self.family.opaque and getattr(
+            getattr(self.tokeniser.processor, "image_processor", 0), "do_center_crop", 0
+        ):
+            raise UserError(
+                "model.processor: it would cut the sides off each screenshot; resize instead, "
+                "as in {do_center_crop: false, size: {height: 336, width: 336}}"
+            )
         if selection.ratio and not self.family.grid_positions:
             raise UserError("gui.selection needs a Qwen-VL model on its fast paths: only its tokens form one grid")
         if selection.ratio and not selection.flagged(layers):
@@ -91,6 +100,8 @@ class GuiTask(ChatTask):
 
     def read(self, record: Any, source: Any, images: ImageReader, labelled: bool) -> Sequence[Row]:
         fields = Fields(record, source.fields, labelled)
+        if not source.images and storage.name(images.folder) == "metadata":  # as ShowUI lays a data set out
+            images.folder = storage.join(storage.parent(images.folder), "images")
         context = Context(source, images, self.options.history.steps)
         read = formats.find_format(source.format).read(fields, context)
         maker = RowMaker(self.viewer, context, self.encoded_bytes)
@@ -102,11 +113,10 @@ class GuiTask(ChatTask):
     def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str]:
         if len(images) != 1:
             raise UserError("a GUI model is asked about exactly one --image")
-        if like and "task" not in formats.find_format(like.format).settings:
-            own = "desktop" if like.format == "screenagent-steps" else like.format
-            usual = own if own in self.options.prompts.spaces() else "phone" if "phone" in like.path else "web"
-            return {"image": images[0], "task": prompt, "action_space": like.action_space or usual}, "steps"
-        return {"image": images[0], "instruction": prompt}, "table"
+        if like and (space := formats.action_space_of(like)):
+            return {"image": images[0], "task": prompt, "action_space": space}, "steps"
+        finding = like.task if like and like.task in _FINDING else self.options.heaviest(_FINDING)
+        return {"image": images[0], "instruction": prompt, "grounding_task": finding}, "table"
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         selection = self.options.selection

@@ -35,7 +35,7 @@ class Viewer:
         return Frame(self.units, span_of(self.units, size))
 
     def usual_task(self, example: dict[str, Any]) -> str:
-        return example["grounding"] or max(self.options.tasks, key=self.options.tasks.__getitem__)
+        return example["grounding"] or self.options.heaviest()
 
     def fixed(self, example: dict[str, Any], training: bool = False) -> Tokens:
         """With nothing drawn by chance. Of a conversation's elements, only the first."""
