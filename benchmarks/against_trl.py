@@ -52,12 +52,13 @@ def main() -> None:
     parser.add_argument("--peer-steps", type=int, default=2, help="steps that TRL is timed on")
     parser.add_argument("--peer-settings", nargs="+", help="names from benchmarks/peer_trl.py; the fastest counts")
     parser.add_argument("--workers", type=int, nargs="+", default=[1], help="ours, which share the same cores")
+    parser.add_argument("--epochs", type=int, nargs="+", help="default: those of each workload's goals")
     arguments = parser.parse_args()
     describe_machine()
     report("--help", {"seconds": run([sys.executable, "-m", "raytune_vlm", "--help"]).seconds})
     for name in arguments.workloads:
         rates = peer_rates(name, arguments.peer_settings or TRIED[name], arguments.peer_steps)
-        for epochs, workers in itertools.product(EPOCHS[name], arguments.workers):
+        for epochs, workers in itertools.product(arguments.epochs or EPOCHS[name], arguments.workers):
             with tempfile.TemporaryDirectory() as scratch:
                 compare(name, epochs, rates, Path(scratch), name == "vqa-rad" and workers == 1, workers)
 

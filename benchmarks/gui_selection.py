@@ -43,7 +43,8 @@ def dropped_shares(task: Any, files: list[Path]) -> dict[float, list[float]]:
 
 def step_seconds(recipe: dict[str, Any], variants: dict[str, list[str]]) -> dict[str, float]:
     """Forward and backward on each screenshot with cached features, the variants taking turns; and the tower's pass."""
-    runs, placement = {}, Placement(DEVICE, PRECISION)
+    runs: dict[str, Any] = {}
+    placement = Placement(DEVICE, PRECISION)
     for name, overrides in variants.items():
         ready = harness.ready_for(recipe, *overrides)
         if not runs:

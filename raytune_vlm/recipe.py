@@ -35,7 +35,7 @@ class Recipe(Settings):
     """A task adds a section under its own name, and may extend `model` and the sources."""
 
     task: str = "chat"
-    """`chat`, or the import path of your own task."""
+    """`chat`, `gui`, or the import path of your own task."""
     model: ModelSettings
     lora: LoraSettings = LoraSettings()
     data: DataSettings[Source]

@@ -116,6 +116,12 @@ def test_a_table_in_any_declared_convention(read, text, box, units):
     assert sample["box"] == [0.25, 0.5, 0.5, 0.75]
 
 
+@pytest.mark.parametrize("number", ["1.200", "1,200"])
+def test_a_thousands_mark_is_not_guessed_at(read, number):
+    ready = read(f"image;instruction;x1;y1;x2;y2;img_size\na.png;go;{number};5;50;9;\n".encode(), TABLE, name="t.csv")
+    assert "thousands or decimals" in ready.rejects[0]["reason"]
+
+
 def test_boxes_are_on_the_upright_image(read, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -1,5 +1,6 @@
 """The formats whose records are elements to find."""
 
+import re
 from typing import get_args
 
 from raytune_vlm.errors import EmptyRecord, RecordError
@@ -62,6 +63,9 @@ def read_table(fields: Fields, context: Context) -> Screen:
         columns = BOX_COLUMNS[order]
         if not fields.has(*BOX) and all(map(fields.has, columns)):
             cells = [fields.get(column) for column in columns]
+            for cell in cells if units == "pixels" else ():
+                if isinstance(cell, str) and re.fullmatch(r"[1-9]\.\d{3}", cell):
+                    raise RecordError(f"the point in '{cell}' could mark thousands or decimals; write whole pixels")
             box = numbers(cells, ", ".join(columns), 4) if fields.labelled or any(cells) else None
         else:
             box = _box(fields, *BOX)

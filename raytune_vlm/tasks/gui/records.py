@@ -96,7 +96,7 @@ def numbers(value: Any, what: str, *counts: int) -> list[float]:
 
 def declared_size(fields: Fields, image: Picture) -> Size:
     """The size that a record's pixels refer to. The file may be a scaled copy, but not one of another shape."""
-    if fields.get("img_size") is None:
+    if not fields.get("img_size"):
         return image.width, image.height
     width, height = numbers(fields.get("img_size"), "img_size", 2)
     if min(width, height) <= 0 or not math.isclose(width / height, image.width / image.height, rel_tol=0.02):

@@ -38,7 +38,8 @@ def _load(file: str) -> Any:
 def step_units(files: Sequence[str], history: int) -> Iterator[tables.Unit]:
     """A unit for each task. Its file names sort into the order of its steps."""
     for folder, names in itertools.groupby(sorted(files), storage.parent):
-        records, done = [], []
+        records: list[Any] = []
+        done: list[Any] = []
         for step in map(_load, names):
             if isinstance(step, dict):
                 records.append(step | {"history": done[-history:] if history else []})

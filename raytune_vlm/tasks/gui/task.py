@@ -63,9 +63,8 @@ class GuiTask(ChatTask):
         selection, layers = self.options.selection, text_config(self.files.config).get("num_hidden_layers", 0)
         if not self.family.towers:
             raise UserError(f"model.name: {self.model.name} reads only text, and a GUI agent has to see")
-        if not self.family.opaque and getattr(
-            getattr(self.tokeniser.processor, "image_processor", 0), "do_center_crop", 0
-        ):
+        images = getattr(self.tokeniser.processor, "image_processor", None)
+        if not self.family.opaque and getattr(images, "do_center_crop", False):
             raise UserError(
                 "model.processor: it would cut the sides off each screenshot; resize instead, "
                 "as in {do_center_crop: false, size: {height: 336, width: 336}}"
