@@ -20,7 +20,7 @@ INTRODUCTION = """\
 
 A recipe is a YAML file. Any key can be changed after its name on the command line, as in `train.lr=1e-4` or
 `data.train.0.path=a.json`. Relative paths in a recipe start from its folder, and those on the command line from the
-working directory. A path may be any URI that pyarrow opens. The keys of every task come first, and then each task's own.
+working directory. A path may be any URI that pyarrow opens. Keys common to all tasks come first, then each one's own.
 `python docs/generate.py` writes this page.
 """
 
