@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=["generated", "screenagent"])
     parser.add_argument("overrides", nargs="*", help="recipe keys to change")
-    parser.add_argument("--screens", type=int, default=300)
+    parser.add_argument("--screens", type=int, default=240)
     parser.add_argument("--folder", type=Path, help="keep the data, cache and run here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

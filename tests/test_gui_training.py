@@ -14,10 +14,11 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.answer import Answerer
 from raytune_vlm.jobs.evaluate import trained_recipe
 from raytune_vlm.jobs.export import export
+from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Placement
-from tests.gui_data import SHORT, steps_of, write_showui
-from tests.harness import fit, on_two_ranks, read_run, ready_for, stop_at
+from tests.gui_data import SHORT, screenshot, steps_of, write_showui
+from tests.harness import ROOT, fit, on_two_ranks, read_run, ready_for, stop_at
 
 SLOW = [f"fast.{path}=false" for path in ("features", "shared_prefix", "packing", "label_logits", "fused_layers")]
 SELECT = "gui.selection={ratio: 0.5, layers: [[2, 3, 1]], in_evaluation: true}"
@@ -159,3 +160,17 @@ def test_a_model_that_cannot_do_it_is_refused(gui_for, kind, message):
 def test_a_processor_that_crops_is_refused(gui_for):
     with pytest.raises(UserError, match="cut the sides"):
         ready_for(gui_for("llava"), "model.processor={do_center_crop: true}")
+
+
+@pytest.mark.parametrize("name", ["grounding", "navigation"])
+def test_the_shipped_recipes_train_with_small_stand_ins(gui_for, home, tmp_path, name):
+    screenshot(tmp_path / "a.png")
+    spot = {"img_url": "a.png", "task": "go", "bbox": [1, 1, 50, 50], "split": "web", "data_type": "text"}
+    step = {"img_url": "a", "task": "go", "domain": "general", "action_type_text": "press home", "step_history": []}
+    (file := tmp_path / "data.json").write_text(json.dumps([spot if name == "grounding" else step]))
+    train = home / "gui/metadata/train.json" if name == "grounding" else file
+    changes = [f"model.name={gui_for()['model']['name']}", "model.processor={max_pixels: 9408, min_pixels: 3136}"]
+    changes += [f"data.train.0.path={train}", f"data.validation.0.path={file}", f"data.cache={tmp_path}/cache"]
+    changes += ["train.max_steps=2", "eval.max_new_tokens=2", f"output={tmp_path}/run"]
+    result = fit(load_recipe(ROOT / f"pipelines/gui-{name}.yaml", changes).to_dict()).result
+    assert result["best_step"] and ("screenspot" if name == "grounding" else "aitw") in result["after"]
