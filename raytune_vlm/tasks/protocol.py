@@ -34,6 +34,7 @@ class Sample:
     seed: tuple[int, ...]  # seed every random choice with this, and a resumed run repeats it
     image: Callable[[str], bytes]  # the encoded image with a key from `row["images"]`
     features: Callable[[str], Arrays] | None = None  # its frozen features, where they are cached
+    step: int = 0  # with `seed[:3]` and the row's group, seeds a choice that a group's samples in one step share
 
 
 @dataclass

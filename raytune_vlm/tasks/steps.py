@@ -28,14 +28,14 @@ class StepMaker:
     def __call__(self, number: int) -> Step:
         draws = self.plan.draws(number)
         own = [draws[place] for place in balance(draws, self.world)[self.rank]]
-        samples = [self._sample(draw) for draw in own]
+        samples = [self._sample(draw, number) for draw in own]
         about: list[dict[str, Any]] = [
             {"id": sample.row["id"], "place": draw[:3], **({} if self.training else self.task.reference(sample.row))}
             for draw, sample in zip(own, samples, strict=True)
         ]
         return Step(number, self.task.collate(samples, self.budget, self.training) if samples else [], about)
 
-    def _sample(self, draw: Draw) -> Sample:
+    def _sample(self, draw: Draw, step: int) -> Sample:
         source = self.plan.sets[draw.source]
         uri = source.shards[draw.shard].uri
         return Sample(
@@ -43,4 +43,5 @@ class StepMaker:
             seed=draw.seed,
             image=lambda key: _images(uri).read(key),
             features=FeatureStore(source.features).get if source.features else None,
+            step=step,
         )
