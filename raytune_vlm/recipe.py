@@ -76,7 +76,9 @@ class Recipe(Settings):
 
     def make_task(self) -> Task:
         kind = find_task(self.task)
-        return kind(self.model, self.lora, self.fast, getattr(self, kind.name))
+        task = kind(self.model, self.lora, self.fast, getattr(self, kind.name))
+        task.seed, task.cache = self.train.seed, self.data.cache
+        return task
 
     def with_params(self, params: Mapping[str, Any]) -> "Recipe":
         """A trial's recipe: these dotted keys set, and nothing left to search."""
@@ -114,6 +116,7 @@ def recipe_type(task: str) -> type[Recipe]:
     kind = find_task(task)
     sections: dict[str, Any] = {
         "model": (kind.Model, ...),
+        "lora": (kind.Lora, kind.Lora()),
         "data": (DataSettings[kind.Source], ...),  # type: ignore[name-defined]
         kind.name: (kind.Options, Field({}, validate_default=True)),
     }

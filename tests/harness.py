@@ -49,6 +49,8 @@ def ready_for(recipe, *overrides, sink=lambda event: None):
 
 
 def cache_features(ready):
+    if not any(shard.images for sets in ready.sets.values() for one in sets for shard in one.shards):
+        return
     precision = ready.layout().precision
     store = FeatureStore.of(ready.recipe.data.cache, ready.task.encoder_key(precision))
     missing = [s for sets in ready.sets.values() for one in sets for s in one.shards if not store.covers(s)]

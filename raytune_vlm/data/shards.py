@@ -97,7 +97,7 @@ def write_shard(folder: str, rows: Sequence[Row], schema: pa.Schema) -> Shard:
         }
         for row in rows
     ]
-    digest = fingerprint(values)
+    digest = fingerprint([{k: v.hex() if isinstance(v, bytes) else v for k, v in one.items()} for one in values])
     uri = storage.join(folder, fingerprint(digest, [row.id for row in rows]))
     named = [{"id": row.id, **value} for row, value in zip(rows, values, strict=True)]
     _write(_file(uri, "rows"), pa.Table.from_pylist(named, pa.unify_schemas([ENVELOPE, schema])))

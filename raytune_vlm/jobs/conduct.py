@@ -121,7 +121,7 @@ def conduct(
                 if not result.get("tracking", {}).get("delivered"):
                     result = deliver(follower, folder)
         if result["status"] == "finished":
-            terminal.scores({stage: result[stage] for stage in ("before", "after", "test")})
+            terminal.scores({stage: result.get(stage) for stage in ("before", "plain", "after", "test")})
             show_outputs(terminal, folder, result)
         else:
             where = "" if sweep else f" at step {result['steps']}"

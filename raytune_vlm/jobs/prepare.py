@@ -66,6 +66,8 @@ class Preparation:
     def read(self, splits: Sequence[str] = SPLITS, labelled: bool = True) -> None:
         """Build the missing shards, and note in `faults` what makes the data unusable."""
         data = self.recipe.data
+        fitting = tuple(splits) == SPLITS or self.task.needs_fit()
+        splits = [*splits, "train"] if fitting else splits
         splitting = bool(data.validation_share and {"train", "validation"} & set(splits))
         sources = [
             (s, source) for s in SPLITS if s in splits or (splitting and s == "train") for source in getattr(data, s)
@@ -102,6 +104,15 @@ class Preparation:
         if splitting and not self.faults:
             self.sets["train"], held = hold_out(self.sets["train"], data.validation_share, data.split_seed)
             self.sets["validation"] = [one for one in held if one.count]
+        if not self.faults:
+            self._fit(self.sets["train"] if fitting else [])
+
+    def _fit(self, train: list[SampleSet]) -> None:
+        self.task.fit(train, [one for sets in self.sets.values() for one in sets if one not in train])
+        known, recipe = ["loss", *self.task.metrics], self.recipe
+        for key, metric in (("train.best_metric", recipe.train.best_metric), ("tune.metric", recipe.tune.metric)):
+            if metric and metric not in known:
+                raise UserError(f"{key}: these labels give no '{metric}'; choose from {', '.join(known)}")
 
     def accept(self, listed_in: str | None = None) -> None:
         """Show the rejects, list them all in a file, and raise if there are too many."""
@@ -131,7 +142,7 @@ class Preparation:
     def untuned_scores(self) -> str:
         """The cache file for the scores before training, named by all that they depend on."""
         recipe = self.recipe
-        scoring = recipe.eval.model_dump(exclude={"every", "before"})
+        scoring = recipe.eval.model_dump(exclude={"every", "before", "plain"})
         model = recipe.model.model_dump(exclude={"name", "revision", "init_from", "parts", "freeze_layers"})
         data = [one.fingerprint() for one in self.sets["validation"]]
         key = fingerprint(recipe.task, self.task.model_key(), model, self.layout().precision, scoring, data)

@@ -36,7 +36,7 @@ def write_report(folder: RunFolder, result: Mapping[str, Any]) -> None:
                 series.setdefault(name, []).append((line["step"], value))
     file = folder.path("predictions.jsonl")
     lines = storage.read(file).splitlines() if storage.exists(file) else []
-    stages = {stage: result[stage] for stage in ("before", "after", "test") if result.get(stage)}
+    stages = {stage: result[stage] for stage in ("before", "plain", "after", "test") if result.get(stage)}
     page = _pages.get_template("report.html.jinja").render(
         name=storage.name(folder.uri),
         result=result,

@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
-from raytune_vlm.data.shards import Row
+from raytune_vlm.data.shards import Row, SampleSet
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
 from raytune_vlm.settings import Settings
@@ -92,10 +92,14 @@ class Task(ABC):
     Options: ClassVar[type[Settings]] = Settings
     Source: ClassVar[type[Source]] = Source
     Model: ClassVar[type[ModelSettings]] = ModelSettings
+    Lora: ClassVar[type[LoraSettings]] = LoraSettings
     schema: ClassVar[pa.Schema]  # its columns in a shard
 
     terms: Mapping[str, float] = {"loss": 1.0}  # loss = Σ coefficient * sum / the global step's weight
     metrics: Mapping[str, Direction] = {}  # what `score` returns, and which way is better
+
+    seed = 0  # the recipe's `train.seed`, for weights that start at random
+    cache = ""  # the recipe's `data.cache`, for what many records refer into
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
         self.model, self.lora, self.fast, self.options = model, lora, fast, options
@@ -106,6 +110,18 @@ class Task(ABC):
 
     def check_data(self, images: int) -> None:
         """Raise UserError where training data with this many images cannot train what was asked for."""
+        return None
+
+    def needs_fit(self) -> bool:
+        """Whether the task cannot even score or predict until `fit` has seen the training data."""
+        return False
+
+    def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
+        """Learn from the shards what collating and building need, such as a vocabulary, and narrow `metrics`.
+
+        It runs on the driver, before the task is copied to any worker. `train` is empty where a model is only
+        scored. `others` are there to be checked, never to be learnt from.
+        """
         return None
 
     @abstractmethod

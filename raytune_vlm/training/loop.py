@@ -59,6 +59,7 @@ class Loop:
         self.phases = self.train.by_phase()
         self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell("warning", text=text))
         self._latest: tuple[int, Tally] | None = None
+        self._plain: dict[str, Any] = {}  # what `_score_plain` gave at the same step
         self.journal: Journal  # on rank 0 only
 
     def fit(self) -> dict[str, Any]:
@@ -145,12 +146,18 @@ class Loop:
         with self.engine.state.averaged():
             self._latest = progress.step, self._evaluate("validation")
         metrics, metric = self._latest[1].metrics(self.task), self.train.best_metric
-        self._record("evaluation", {"step": progress.step, "validation": metrics})
+        self._plain = self._score_plain()
+        self._record("evaluation", {"step": progress.step, "validation": metrics, **self._plain})
         if metric:
             value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
         self._save(progress)
+
+    def _score_plain(self) -> dict[str, Any]:
+        """The scores of the weights themselves, where `validation` has those of their moving average."""
+        wanted = self.train.ema and self.scoring.plain and self.splits["validation"]
+        return {"plain": self._evaluate("validation").metrics(self.task)} if wanted else {}
 
     def _out_of_patience(self, progress: Progress) -> bool:
         return progress.evaluations_since_best() >= (self.train.early_stopping or math.inf)
@@ -202,9 +209,10 @@ class Loop:
                 raise RunError("every scored checkpoint is damaged or gone")
             chosen = best.step
         result["best_step"] = chosen if progress.scores else None
+        known = self._latest and self._latest[0] == chosen
+        result |= self._plain if known else self._score_plain()
         with self.engine.state.averaged():
             if self.splits["validation"]:
-                known = self._latest and self._latest[0] == chosen
                 tally = self._latest[1] if self._latest and known else self._evaluate("validation")
                 result["after"] = tally.metrics(self.task)
                 self._write_predictions("predictions.jsonl", tally)
