@@ -15,7 +15,7 @@ import torch
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
-from raytune_vlm.errors import RunError
+from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.tasks.steps import StepMaker
@@ -146,6 +146,7 @@ class Loop:
         with self.engine.state.averaged():
             self._latest = progress.step, self._evaluate("validation")
         metrics, metric = self._latest[1].metrics(self.task), self.train.best_metric
+        self._require_best_metric(metrics)
         self._plain = self._score_plain()
         self._record("evaluation", {"step": progress.step, "validation": metrics, **self._plain})
         if metric:
@@ -153,6 +154,10 @@ class Loop:
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
         self._save(progress)
+
+    def _require_best_metric(self, metrics: Mapping[str, float]) -> None:
+        if (metric := self.train.best_metric) and metric not in metrics:
+            raise UserError(f"train.best_metric: the validation data gives no '{metric}', only {', '.join(metrics)}")
 
     def _score_plain(self) -> dict[str, Any]:
         """The scores of the weights themselves, where `validation` has those of their moving average."""
@@ -198,6 +203,7 @@ class Loop:
         if not metrics:
             metrics = self._evaluate("validation").metrics(self.task)
             self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
+        self._require_best_metric(metrics)
         self._record("evaluation", {"step": 0, "validation": metrics})
         return metrics
 

@@ -1,0 +1,1 @@
+"""Graphs, as the tokens of a walk along every edge."""

@@ -1,0 +1,132 @@
+"""One graph as a list of edges and a list of nodes: Cora's two files, or tables with headers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raytune_vlm import storage
+from raytune_vlm.data import tables
+from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells
+from raytune_vlm.tasks.graph.graph import Graph, make_graph
+from raytune_vlm.tasks.graph.large import index_graph, pair_keys
+from raytune_vlm.tasks.graph.records import Item, Reader, named, node_key
+from raytune_vlm.tasks.graph.sets import with_splits
+from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
+from raytune_vlm.tasks.graph.splits import SPLITS, at_random, split_name
+from raytune_vlm.tasks.graph.store import Stored
+from raytune_vlm.tasks.protocol import Arrays
+
+_TABLE = r"\.(csv|tsv|jsonl|parquet)$"
+_ENDS = ("source", "target")
+
+
+def files_for(source: GraphSource) -> str:
+    """A split of another name is a file of that name."""
+    own = "".join(character if character.isalnum() else "." for character in split_name(source.split or "train"))
+    own = "train" if own in SPLITS else own
+    return rf"\.(content|cites)$|(^|/)(nodes|edges|train|val|valid|validation|test|{own}){_TABLE}"
+
+
+class _Lists:
+    def __init__(self, source: GraphSource, options: GraphOptions) -> None:
+        self.reader, self.options = Reader(source, options, labelled=False), options
+        self.places: dict[str, int] = {}
+        self.rejects: dict[str, list[tuple[int, str]]] = {}
+
+    def _rows(self, file: str, needed: Sequence[str]) -> Iterator[tuple[int, Any]]:
+        if file.lower().endswith(".cites"):  # the cited paper comes first
+            cells = read_cells(file, keep_blank=True, text=True)
+            if cells.shape[1] != 2:
+                raise UserError(f"{file} must have two ids on each line")
+            names = [self.reader.spellings(end)[0] for end in _ENDS]
+            return ((at, dict(zip(names, row[::-1], strict=True))) for at, row in enumerate(cells, 1) if any(row))
+        units = tables.units(file, [self.reader.spellings(name) for name in needed])
+        return (row for unit in units for row in unit.read())
+
+    def listed(self, file: str, needed: Sequence[str], adding: bool) -> tuple[np.ndarray, list[Item]]:
+        """[rows, needed] of the nodes that each usable row names, and those rows."""
+        places, items = [], []
+        for line, record in self._rows(file, needed):
+            try:
+                if isinstance(record, RecordError):
+                    raise record
+                item = named(record)
+                keys = [node_key(self.reader.need(item, name)) for name in needed]
+                if not adding and (unknown := [key for key in keys if key not in self.places]):
+                    raise RecordError(f"it names the node '{unknown[0]}', which is not among the nodes")
+            except RecordError as error:
+                self.rejects.setdefault(storage.name(file), []).append((line, str(error)))
+                continue
+            places.append([self.places.setdefault(key, len(self.places)) for key in keys])
+            items.append(item)
+        return np.array(places, np.int64).reshape(-1, len(needed)), items
+
+    def nodes(self, file: str) -> tuple[Arrays, np.ndarray | None]:
+        """Their attributes and labels."""
+        if file.lower().endswith(".content"):  # an id, the features, and the class
+            cells = read_cells(file, text=True)
+            self.places = {node_key(name): at for at, name in enumerate(cells[:, 0])} if cells.size else {}
+            try:
+                parts = {"node_floats": cells[:, 1:-1].astype(np.float32)}
+            except ValueError as error:
+                raise UserError(f"{file}: between a line's id and its class there must be numbers; {error}") from None
+            count, labels = len(cells), np.array([[self.reader.label(row[-1])] for row in cells], float)
+        else:
+            items = self.listed(file, ["id"], adding=True)[1]
+            by_node = self.options.level == "node"
+            hidden = self.reader.label_names({key for item in items for key in item}) if by_node else []
+            parts = self.reader.attributes("node", items, [*self.reader.spellings("id"), *hidden])
+            count, labels = len(items), self.reader.labels(items) if by_node and items else None
+        if len(self.places) < count:
+            raise UserError(f"{file}: two nodes have the same id")
+        return parts, labels
+
+
+def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
+    if options.level not in ("node", "edge"):
+        raise UserError("graph.level: an edge list is one large graph, so the level is node or edge")
+    if options.frequency_weights:
+        raise UserError("graph.frequency_weights needs an OGB set with relations")
+    node_file = one_file(files, rf"\.content$|(^|/)nodes{_TABLE}")
+    if not (edge_file := one_file(files, rf"\.cites$|(^|/)edges{_TABLE}")):
+        raise UserError(f"{source.path} has no list of edges: NAME.cites, or edges.csv, .tsv, .jsonl or .parquet")
+    lists = _Lists(source, options)
+    reader, needed = lists.reader, ["id"] if options.level == "node" else _ENDS
+    parts, labels = lists.nodes(node_file) if node_file else ({}, None)
+    edges, items = lists.listed(edge_file, _ENDS, adding=not node_file)
+    parts |= reader.attributes("edge", items, [name for end in _ENDS for name in reader.spellings(end)])
+    graph = make_graph(len(lists.places), edges, source.directed is not False, False, **parts)
+    given = {
+        split_name(storage.name(file).rpartition(".")[0]): lists.listed(file, needed, adding=False)
+        for file in files.values()
+        if file not in (node_file, edge_file)
+    }
+    if options.level == "node":
+        members = {name: nodes for name, (nodes, _) in given.items()}
+        drawn = {} if members.keys() & {*SPLITS} else with_splits(len(graph), {}, options)
+        arrays = index_graph(graph, options) | drawn | with_splits(len(graph), members, options)
+        arrays |= {} if labels is None else {"labels": labels}
+    else:
+        arrays = _links(graph, given, reader)
+    about = {"rejects": lists.rejects, "notes": reader.notes}
+    return Stored(arrays | {"names": np.array(list(lists.places))}, reader.words, about)
+
+
+def _links(graph: Graph, given: Mapping[str, tuple[np.ndarray, list[Item]]], reader: Reader) -> Arrays:
+    """Whatever joins a pair of validation or test is taken out of the graph, in both directions."""
+    keys, firsts = np.unique(pair_keys(graph.edges, len(graph)), return_index=True)
+    pairs = graph.edges[firsts[keys // len(graph) != keys % len(graph)]]
+    splits, arrays = {name: found for name, (found, _) in given.items()}, {}
+    if not given.keys() & {*SPLITS}:
+        sides = at_random(len(pairs), reader.options)
+        splits |= {name: pairs[sides == side] for side, name in enumerate(SPLITS)}
+    ends = [name for end in _ENDS for name in reader.spellings(end)]
+    for name, (_, items) in given.items():
+        labels = reader.labels([{key: value for key, value in item.items() if key not in ends} for item in items])
+        arrays |= {} if labels is None else {f"labels.{name}": labels}
+    held = np.concatenate([pairs[:0], *(splits[name] for name in SPLITS[1:] if name in splits)])
+    graph = graph.with_edges(~np.isin(pair_keys(graph.edges, len(graph)), pair_keys(held, len(graph))))
+    splits.setdefault("train", pairs[~np.isin(pair_keys(pairs, len(graph)), pair_keys(held, len(graph)))])
+    return index_graph(graph, reader.options, [held]) | arrays | {f"targets.{n}": found for n, found in splits.items()}

@@ -1,0 +1,130 @@
+"""A graph model in the loop: builds the network, and turns its outputs into losses and predictions."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load
+
+from raytune_vlm import storage
+from raytune_vlm.models import kernels, saving, tuning
+from raytune_vlm.models.files import ModelFiles
+from raytune_vlm.models.loading import DTYPES
+from raytune_vlm.tasks.graph.network import GraphConfig, GraphTransformer
+from raytune_vlm.tasks.graph.vocabulary import PAD
+from raytune_vlm.tasks.model import Request, TaskModel
+from raytune_vlm.tasks.protocol import Batch, Placement
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.graph.task import GraphTask
+
+
+def make_network(task: "GraphTask") -> GraphTransformer:
+    """Random from the seed, then overwritten by whatever the base model has. A head for other labels is left out."""
+    torch.manual_seed(task.seed)
+    net = GraphTransformer(GraphConfig(**task.config()))
+    if base := task.start.base:
+        saved = load(storage.read(storage.join(base, "model.safetensors")))
+        kept = {name: value for name, value in saved.items() if task.keeps_head() or not name.startswith("heads.task.")}
+        net.load_state_dict(kept, strict=False)
+    return net
+
+
+def select(net: GraphTransformer, task: "GraphTask") -> tuning.Selection:
+    towers = {"embeddings": "inputs"} | ({"head": "heads"} if len(net.heads) else {})
+    parts = dict.fromkeys(towers, "full") | ({"embeddings": "frozen"} if task.lora.rank else {}) | task.model.parts
+    return tuning.select(net, towers, task.model.model_copy(update={"parts": parts}), task.lora)
+
+
+def check_selection(task: "GraphTask") -> None:
+    """Raise UserError where the recipe names parts or linears that the model lacks. Makes no weights."""
+    with torch.device("meta"):
+        select(GraphTransformer(GraphConfig(**task.config())), task)
+
+
+class GraphModel(TaskModel):
+    def __init__(self, task: "GraphTask", placement: Placement) -> None:
+        super().__init__(placement)
+        self.task, self.net = task, make_network(task)
+        self.selection = select(self.net, task)
+        self.parts = tuning.apply(self.net, self.selection, task.lora)
+        self.net.to(DTYPES[placement.precision])
+        self.net.recompute = placement.checkpointing
+        self.output_name = "adapter" if task.lora.rank else "model"
+        if task.fast.fused_layers and not placement.sharded:
+            if self.net.config.backbone == "llama":
+                kernels.fuse_decoder(self.net)
+            if not task.lora.dropout and not task.model.mlp_dropout:  # which is a hook on the linear that LoRA wraps
+                kernels.fuse_lora(self.net)
+
+    def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        inputs = self.on_device(batch)
+        if "label_at" in inputs and not self.task.fast.label_logits:
+            everywhere = torch.arange(len(inputs["tokens"]), device=self.placement.device)
+            logits = self.net(**inputs | {"label_at": everywhere})
+            logits["tokens"] = logits["tokens"][inputs["label_at"]]
+        else:
+            logits = self.net(**inputs)
+        sums, answers = {}, []
+        if "tokens" in logits:
+            wanted = inputs["label_ids"]
+            losses = F.cross_entropy(
+                logits["tokens"].flatten(0, 1).float(), wanted.ravel(), ignore_index=PAD, reduction="none"
+            )
+            sums["tokens"] = losses.sum()
+            if request.predict:  # without labels, what there is to say of a graph is how surprising it was
+                owners = batch.arrays["label_of"].repeat(wanted.shape[1])
+                counts = np.bincount(owners, batch.arrays["label_ids"].ravel() != PAD)
+                answers = (np.bincount(owners, losses.cpu().numpy()) / counts).tolist()
+        if "labels" in logits:
+            sums["labels"] = (self._losses(logits["labels"], inputs) * inputs["weights"]).sum()
+            if request.predict:
+                answers = self._predictions(logits["labels"], batch.info["items"])
+        return sums, answers
+
+    def _losses(self, logits: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """[items, columns], or [pairs, 1]."""
+        kind, targets, loss = self.task.labels.kind, inputs["targets"], self.task.options.loss
+        if loss == "auc":
+            positive, negative = (logits[:, 1] - logits[:, 0])[inputs["pairs"]]
+            return (1 - (positive - negative)).square()[:, None]
+        if kind == "regression":
+            return (logits - targets).abs() if loss == "l1" else (logits - targets).square()
+        if kind == "multi":
+            return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+        return F.cross_entropy(logits, targets[:, 0].long(), reduction="none")[:, None]
+
+    def _predictions(self, logits: torch.Tensor, items: list[int]) -> list[Any]:
+        values = self.task.labels.predictions(logits.double().cpu().numpy())
+        if self.task.options.level != "all_nodes":
+            return values
+        return [values[start:stop] for start, stop in itertools.pairwise(np.cumsum([0, *items]))]
+
+    def token_budget(self) -> int:
+        if self.placement.device.type == "cpu":
+            return 2048
+        config, room = self.net.config, torch.cuda.get_device_properties(self.placement.device).total_memory
+        layer = 24 * config.hidden_size + 4 * config.intermediate_size
+        kept = layer * (2 if self.placement.checkpointing else config.num_hidden_layers)
+        kept += config.slots * (3 * config.hidden_size + 6 * config.vocab_size * config.predicts_tokens)
+        return int(np.clip(0.3 * room / (kept * DTYPES[self.placement.precision].itemsize) // 512 * 512, 512, 65536))
+
+    def initial_weights(self) -> dict[str, torch.Tensor]:
+        adapter = self.task.start.adapter
+        found = saving.match_adapter(adapter, self.net, self.task.lora) if adapter else {}
+        return {f"net.{name}": tensor for name, tensor in found.items()}
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        task, named = self.task, {name.removeprefix("net."): tensor for name, tensor in weights.items()}
+        if task.lora.rank:
+            base = ModelFiles(task.start.base or "", None, {}, "", "")
+            saving.write_adapter(folder, self.net, named, self.selection, task.lora, base)
+            self.net.config.save_pretrained(folder)
+        else:  # on a fresh copy, because this one may be sharded
+            whole = make_network(task)
+            whole.load_state_dict(named, strict=False)
+            whole.save_pretrained(folder, max_shard_size="1000GB")
+        task.fitted.write(folder)

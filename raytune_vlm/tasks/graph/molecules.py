@@ -1,0 +1,79 @@
+"""Molecules from SMILES, with OGB's categories for atoms and bonds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.tasks.graph.graph import Graph, make_graph
+
+ATOM_SIZES, BOND_SIZES = (119, 5, 12, 12, 10, 6, 6, 2, 2), (5, 6, 2)
+MAX_SMILES = 20_000
+_CHIRALITY = ("CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW", "CHI_OTHER")
+_HYBRIDISATION = ("SP", "SP2", "SP3", "SP3D", "SP3D2")
+_BONDS = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
+_STEREO = ("STEREONONE", "STEREOZ", "STEREOE", "STEREOCIS", "STEREOTRANS")
+
+
+def rdkit() -> Any:
+    try:
+        from rdkit import Chem, rdBase
+    except ImportError:
+        raise UserError("the format smiles needs the extra: pip install '.[smiles]'") from None
+    rdBase.DisableLog("rdApp.*")
+    return Chem
+
+
+def _parse(smiles: Any) -> Any:
+    text = smiles.strip() if isinstance(smiles, str) else ""
+    if len(text) > MAX_SMILES:
+        raise RecordError(f"its SMILES is over {MAX_SMILES:,} characters")
+    # RDKit would quietly stop at a space or at a character that is not ASCII. Only CXSMILES may follow a space.
+    whole = text.isascii() and len(text.partition(" |")[0].split()) == 1
+    if not whole or (molecule := rdkit().MolFromSmiles(text)) is None:
+        raise RecordError(f"{smiles!r:.80} is not the SMILES of a valid molecule")
+    return molecule
+
+
+def _place(value: Any, known: Sequence[Any]) -> int:
+    """Anything else is the one category after them."""
+    return known.index(value) if value in known else len(known)
+
+
+def molecule_graph(smiles: Any) -> Graph:
+    molecule = _parse(smiles)
+    atoms = [
+        (
+            _place(atom.GetAtomicNum(), range(1, 119)),
+            _place(atom.GetChiralTag().name, _CHIRALITY),
+            _place(atom.GetTotalDegree(), range(11)),
+            _place(atom.GetFormalCharge(), range(-5, 6)),
+            _place(atom.GetTotalNumHs(), range(9)),
+            _place(atom.GetNumRadicalElectrons(), range(5)),
+            _place(atom.GetHybridization().name, _HYBRIDISATION),
+            atom.GetIsAromatic(),
+            atom.IsInRing(),
+        )
+        for atom in molecule.GetAtoms()
+    ]
+    bonds = [
+        (
+            bond.GetBeginAtomIdx(),
+            bond.GetEndAtomIdx(),
+            _place(bond.GetBondType().name, _BONDS),
+            _place(bond.GetStereo().name, _STEREO),
+            bond.GetIsConjugated(),
+        )
+        for bond in molecule.GetBonds()
+    ]
+    table = np.array(bonds, np.int64).reshape(-1, 5)
+    return make_graph(len(atoms), table[:, :2], False, True, node_values=atoms, edge_values=table[:, 2:])
+
+
+def scaffold(smiles: Any) -> str:
+    """The molecule's rings and what joins them."""
+    molecule = _parse(smiles)
+    from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
+
+    return MurckoScaffoldSmiles(mol=molecule, includeChirality=True)

@@ -1,0 +1,62 @@
+"""What a graph model starts from: a preset, a saved model, or an adapter on one. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.errors import UserError
+from raytune_vlm.models.files import digest_files, earlier_weights
+from raytune_vlm.tasks.graph.fitting import FILE
+from raytune_vlm.tasks.graph.settings import PRESETS, GraphModelSettings
+
+_SHAPE = {  # the recipe's keys, and their names in config.json
+    "backbone": "backbone",
+    "hidden_size": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "intermediate_size": "intermediate_size",
+    "activation": "hidden_act",
+    "aggregation": "aggregation",
+    "layer_scale": "layer_scale",
+}
+
+
+@dataclass(frozen=True)
+class Start:
+    base: str | None  # a folder
+    adapter: str | None
+    shape: dict[str, Any]  # the part of config.json that fine-tuning cannot change
+    head_sizes: list[int] | None  # of the base's head
+    digests: list[str]
+
+
+def find_start(model: GraphModelSettings, max_length: int) -> Start:
+    adapter, base = earlier_weights(model)
+    base = base or (None if model.name in PRESETS else model.name)
+    if adapter and not base:
+        base = storage.read_json(storage.join(adapter, "adapter_config.json"))["base_model_name_or_path"]
+    if not base:
+        return Start(None, None, _from_preset(model) | {"max_position_embeddings": max_length}, None, [])
+    for folder, weights in ((base, "model.safetensors"), (adapter, "adapter_model.safetensors")):
+        if folder and not all(storage.exists(storage.join(folder, file)) for file in (FILE, "config.json", weights)):
+            raise UserError(f"model: {folder} holds no graph model, and is not one of the presets {', '.join(PRESETS)}")
+    config = storage.read_json(storage.join(base, "config.json"))
+    for key, name in _SHAPE.items():
+        if getattr(model, key) not in (None, config[name]):
+            raise UserError(f"model.{key}: the model in {base} has {config[name]}, which training cannot change")
+    if config["backbone"] == "gpt2" and max_length > config["max_position_embeddings"]:
+        raise UserError(f"graph.max_length: the model in {base} has {config['max_position_embeddings']} positions")
+    shape = {name: config[name] for name in (*_SHAPE.values(), "max_position_embeddings")}
+    return Start(base, adapter, shape, config["head_sizes"], [digest_files(one) for one in (base, adapter) if one])
+
+
+def _from_preset(model: GraphModelSettings) -> dict[str, Any]:
+    width, layers = model.hidden_size or PRESETS[model.name][0], PRESETS[model.name][1]
+    activation = "gelu" if model.backbone == "gpt2" else "silu"
+    defaults = "llama", width, layers, max(width // 64, 1), 4 * width, activation, "gated", 0.0
+    shape = {
+        name: getattr(model, key) or default for (key, name), default in zip(_SHAPE.items(), defaults, strict=True)
+    }
+    if width % (2 * shape["num_attention_heads"]):  # type: ignore[operator]
+        raise UserError(f"model.heads: {width} does not divide into {shape['num_attention_heads']} heads of even width")
+    return shape

@@ -1,0 +1,261 @@
+"""The `graph` task: joins its formats, vocabulary, collator and model to the protocol."""
+
+import functools
+import hashlib
+import importlib.util
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytune_vlm.data.images import ImageReader
+from raytune_vlm.data.shards import Row, SampleSet
+from raytune_vlm.data.tables import Unit
+from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.models.settings import FastSettings, LoraSettings
+from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.graph import fitting, scores
+from raytune_vlm.tasks.graph.fitting import Fitted
+from raytune_vlm.tasks.graph.graph import MISSING, Example, make_graph, to_columns, word_code
+from raytune_vlm.tasks.graph.labels import Labels, check_labels
+from raytune_vlm.tasks.graph.settings import GraphLora, GraphModelSettings, GraphOptions, GraphSource
+from raytune_vlm.tasks.graph.start import find_start
+from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample, Task
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.graph.collate import Collator
+    from raytune_vlm.tasks.model import TaskModel
+
+_READER_VERSION = 1  # raise it when the same record would give another row
+_NOT_READ = {"loss", "task_ratio", "indices", "walks", "shuffle_attributes", "mask_ratio", "mask_power", "mask_shares"}
+_DROPOUTS = {f"{place}_dropout" for place in ("attention", "embed", "float", "mlp", "path", "head")}
+
+
+class GraphTask(Task):
+    """Modules that compile kernels are imported where they are used, so that loading a recipe stays quick."""
+
+    name = "graph"
+    Options = GraphOptions
+    Source = GraphSource
+    Model = GraphModelSettings
+    Lora = GraphLora
+    schema = pa.schema(
+        [
+            ("shape", pa.list_(pa.int32())),
+            ("integers", pa.binary()),
+            ("floats", pa.binary()),
+            ("large", pa.string()),
+            ("targets", pa.list_(pa.int64())),
+            ("relation", pa.int64()),
+            ("draw", pa.int32()),  # above 0, the row stands for a negative pair that is drawn at each visit
+            ("query", pa.int64()),
+            ("labels", pa.list_(pa.float64())),
+            ("weight", pa.float64()),
+            ("words", pa.list_(pa.string())),
+            ("molecule", pa.bool_()),
+        ]
+    )
+    metrics: Mapping[str, Direction] = scores.METRICS
+    model: GraphModelSettings
+    options: GraphOptions
+
+    def __init__(
+        self, model: GraphModelSettings, lora: LoraSettings, fast: FastSettings, options: GraphOptions
+    ) -> None:
+        super().__init__(model, lora, fast, options)
+        if not all(map(importlib.util.find_spec, ("numba", "sklearn"))):
+            raise UserError("the graph task needs the extra: pip install '.[graph]'")
+        self.start = find_start(model, options.max_length)
+        folder = self.start.adapter or self.start.base
+        self._saved = self._fitted = Fitted.read(folder, options) if folder else None
+        shares = {"labels": options.task_ratio, "tokens": 1 - options.task_ratio}
+        self.terms = {"tokens": 1.0} if options.pretrains else {name: share for name, share in shares.items() if share}
+
+    @property
+    def fitted(self) -> Fitted:
+        if self._fitted is None or self.needs_fit():
+            raise UserError("this model has not been trained on such labels, so it needs data.train")
+        return self._fitted
+
+    @property
+    def labels(self) -> Labels:
+        assert self.fitted.labels
+        return self.fitted.labels
+
+    def check(self) -> list[str]:
+        model, options = self.model, self.options
+        refusals = {
+            "LoRA needs weights to adapt: give model.init_from, or set lora.rank to 0": self.lora.rank
+            and not self.start.base,
+            "model.causal: the next token can be predicted only with causal attention": options.predicts_next
+            and model.causal is False,
+            "model.causal: masked pre-training needs attention in both directions": options.objective == "masked"
+            and model.causal,
+            "model.pooling has no meaning in pre-training or at level: all_nodes": model.pooling != "last"
+            and (options.pretrains or options.level == "all_nodes"),
+            "model.head_layers and head_dropout need classification or regression": (
+                model.head_layers or model.head_dropout
+            )
+            and options.objective not in ("classification", "regression"),
+            "model.parts.head: the head always trains in full": model.parts.get("head", "full") != "full",
+            "fast.liger and fast.compile are not offered for graphs": self.fast.liger or self.fast.compile,
+        }
+        if reasons := [reason for reason, applies in refusals.items() if applies]:
+            raise UserError("\n".join(reasons))
+        return []
+
+    def needs_fit(self) -> bool:
+        labels = self._fitted and self._fitted.labels
+        kinds = ("single", "multi") if self.options.objective == "classification" else (self.options.objective,)
+        return self._fitted is None or not (self.options.pretrains or (labels and labels.kind in kinds))
+
+    def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
+        options, found = self.options, fitting.surveys(train, self.options, self.cache)
+        if train:
+            labels = None if options.pretrains else fitting.fit_labels(found, options)
+            self._fitted = replace(self._saved or fitting.fit_tokens(found, options), labels=labels)
+        columns = None if options.pretrains else self.labels.columns
+        found += fitting.surveys(others, options, self.cache)
+        fitting.settle_widths(
+            found, [*self.fitted.widths, columns], "the model" if self._saved else "the training data"
+        )
+        if options.loss == "auc" and not self.labels.binary:
+            raise UserError("graph.loss: auc needs one label with two classes")
+        if self.start.adapter and self._saved and self._saved.labels != self.fitted.labels:
+            raise UserError("model.init_from: the adapter has other labels; `export --merge` it and start from that")
+        if not self.start.adapter and self.start.base and not train and not self.keeps_head():
+            raise UserError("model.head_layers: the saved model's head has other sizes")
+        self.metrics = {
+            n: scores.METRICS[n] for n in ([] if options.pretrains else scores.names(self.labels, options.level))
+        }
+        if self.model.parts or self.model.freeze_layers or self.lora.rank:  # worth importing the model's code for
+            from raytune_vlm.tasks.graph.model import check_selection
+
+            check_selection(self)
+
+    def config(self) -> dict[str, Any]:
+        """The arguments of a GraphConfig."""
+        options, model, fitted = self.options, self.model, self.fitted
+        flat, headed = options.tokens == "flat", options.objective in ("classification", "regression")
+        return {
+            **self.start.shape,
+            **model.model_dump(include={"initializer_range", *_DROPOUTS}),
+            "vocab_size": len(fitted.vocabulary),
+            "slots": 1 if flat else 2 + sum(fitted.widths[:2]),
+            "vector_size": len(fitted.scales) + 1 if fitted.scales and not flat else 0,
+            "causal": options.predicts_next if model.causal is None else model.causal,
+            "head_sizes": [*model.head_layers, self.labels.outputs] if headed else None,
+            "head_bias": options.objective == "regression",
+            "predicts_tokens": "tokens" in self.terms,
+        }
+
+    def keeps_head(self) -> bool:
+        """Whether the base model's head was made for these very labels."""
+        same = self._saved is not None and (self.options.pretrains or self._saved.labels == self.fitted.labels)
+        return same and not self.start.adapter and self.config()["head_sizes"] in (None, self.start.head_sizes)
+
+    def model_key(self) -> str:
+        chosen = self.options.model_dump(mode="json", exclude_defaults=True)
+        return fingerprint(self.start.digests, self.start.shape, self.fitted.files(), chosen, self.seed)
+
+    def reader_key(self, source: GraphSource) -> str:
+        from raytune_vlm.tasks.graph.formats import plug_in_source
+
+        return fingerprint(_READER_VERSION, self.options.model_dump(exclude=_NOT_READ), plug_in_source(source.format))
+
+    def units(self, source: GraphSource, labelled: bool) -> Iterator[Unit]:
+        from raytune_vlm.tasks.graph.formats import units
+
+        return units(source, self.options, self.cache, labelled and not self.options.pretrains)
+
+    def read(self, record: Example, source: GraphSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
+        labels = None if self.options.pretrains else record.labels
+        check_labels(labels, self.options, labelled and not self.options.pretrains)
+        if not 0 <= record.weight < np.inf:
+            raise RecordError(f"its weight is {record.weight}, not a number from 0 up")
+        columns, size = self._measure(record)
+        about = json.dumps([columns["shape"], record.large, list(record.targets), record.relation]).encode()
+        group = hashlib.sha256(about + columns["integers"] + columns["floats"]).hexdigest()
+        columns |= {name: getattr(record, name) for name in ("large", "relation", "query", "weight", "molecule")}
+        columns |= {"targets": list(record.targets), "words": sorted(record.words.values()), "draw": 0}
+        columns["labels"] = [] if labels is None else labels.ravel().tolist()
+        kinds = [{}, *({"draw": draw + 1, "labels": [0.0]} for draw in range(record.negatives))]
+        return [Row(columns | kind, size, group, id=record.id, notes=record.notes) for kind in kinds]
+
+    def _measure(self, record: Example) -> tuple[dict[str, Any], int]:
+        """The graph's columns, and the most positions that it can take. A subgraph's length is that of one draw."""
+        from raytune_vlm.tasks.graph.large import open_large
+        from raytune_vlm.tasks.graph.tokens import most_positions
+        from raytune_vlm.tasks.graph.walks import eulerise
+
+        graph, options = record.graph, self.options
+        if graph is None:
+            rng = np.random.default_rng(record.targets)
+            size = open_large(self.cache, record.large).subgraph(record.targets, options, rng)[3]
+            return {"shape": [], "integers": b"", "floats": b""}, size
+        if len(graph) > options.scope:
+            raise RecordError(f"it has {len(graph)} nodes, above graph.scope ({options.scope})")
+        if len(graph.edges) > options.max_length:
+            raise RecordError(f"it has {len(graph.edges)} edges, above graph.max_length ({options.max_length})")
+        if not options.use_floats:
+            graph = replace(graph, node_floats=graph.node_floats[:, :0], edge_floats=graph.edge_floats[:, :0])
+        doubled, steps = eulerise(graph)
+        if (size := most_positions(graph, doubled, steps, options)) > options.max_length:
+            raise RecordError(f"its walk can take {size} positions, above graph.max_length ({options.max_length})")
+        return to_columns(graph, doubled), size
+
+    def question(self, prompt: str, images: Sequence[str], like: GraphSource | None) -> tuple[dict[str, Any], str]:
+        """A prompt is a molecule's SMILES, or a graph as JSON."""
+        if images:
+            raise UserError("a graph model takes no images")
+        if not prompt.lstrip().startswith("{"):
+            return {"smiles": prompt}, "smiles"
+        try:
+            record = json.loads(prompt)
+        except ValueError as error:
+            raise UserError(f"the prompt is not valid JSON: {error}") from None
+        return record, "node_link" if "nodes" in record else "table"
+
+    @functools.cached_property
+    def collator(self) -> "Collator":
+        from raytune_vlm.tasks.graph.collate import Collator
+
+        return Collator(self.options, self.fitted, self.model.pooling, self.fast.packing, self.cache)
+
+    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        return self.collator(samples, budget, training)
+
+    def filler(self) -> Batch:
+        """A triangle with blank attributes."""
+        names, widths = ("node_values", "edge_values", "node_floats", "edge_floats"), self.fitted.widths
+        parts = {
+            name: np.full((3, n), MISSING if "values" in name else 1) for name, n in zip(names, widths, strict=True)
+        }
+        graph = make_graph(3, np.array([[0, 1], [1, 2], [2, 0]]), True, False, **parts)
+        row = {"large": "", "targets": [], "relation": MISSING, "labels": [], "weight": 1.0}
+        sample = Sample(row | to_columns(graph, np.zeros(3, bool)), (0,), lambda key: b"")
+        return replace(self.collate([sample], 1, training=True)[0], weights={}, members=[], tokens=0)
+
+    def build(self, placement: Placement) -> "TaskModel":
+        from raytune_vlm.tasks.graph.model import GraphModel
+
+        return GraphModel(self, placement)
+
+    def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        if not row["labels"]:
+            return {"target": None}
+        words = {word_code(word): word for word in row["words"]}
+        targets = self.labels.targets(fitting.row_labels(row, self.options), words)
+        query = {"query": row["query"]} if row["query"] >= 0 else {}
+        return {"target": targets if self.options.level == "all_nodes" else targets[0], **query}
+
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)
+
+    def export(self, weights: str, folder: str, merge: bool) -> float:
+        from raytune_vlm.tasks.graph.export import export
+
+        return export(self, weights, folder, merge)
