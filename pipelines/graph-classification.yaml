@@ -1,6 +1,6 @@
 task: graph
 model: {name: tiny, hidden_size: 64, layers: 4, heads: 4, intermediate_size: 128, pooling: mean}
-graph: {objective: classification, walks: 4, scope: 256}
+graph: {objective: classification, walks: 4}
 data:
   train: [{path: data/ogbg_molbace, format: ogb, split: train}]
   validation: [{path: data/ogbg_molbace, format: ogb, split: validation}]

@@ -1,6 +1,6 @@
 task: graph
 model: {name: tiny, hidden_size: 64, layers: 4, heads: 4, intermediate_size: 128}
-graph: {objective: masked, scope: 256}
+graph: {objective: masked}
 data:
   train: [{path: data/molecules.csv, format: smiles}]
   validation_share: 0.05

@@ -1,6 +1,6 @@
 task: graph
 model: {name: tiny, hidden_size: 64, layers: 4, heads: 4, intermediate_size: 128, pooling: mean}
-graph: {objective: regression, walks: 4, scope: 256}
+graph: {objective: regression, walks: 4}
 data:
   train: [{path: data/ogbg_molesol, format: ogb, split: train}]
   validation: [{path: data/ogbg_molesol, format: ogb, split: validation}]

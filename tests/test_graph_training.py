@@ -21,6 +21,7 @@ from tests import graphs
 from tests.harness import Laptop, fit, join_group, on_two_ranks, read_run, ready_for, stop_at
 
 VALIDATION = [f"g{at}" for at in range(18, 25)]
+NO_ATTRIBUTES = [f"graph.{name}=[]" for name in ("edge_attributes", "node_floats", "edge_floats")]
 MIXED = {"task_ratio": 0.7, "walks": 2}  # both heads, weights, categories and raw vectors
 
 
@@ -163,6 +164,11 @@ def test_each_dropout_acts_in_training_only(usual, place):
     net = GraphTransformer(GraphConfig(**task.config() | {f"{place}_dropout": 0.5}))
     assert not torch.equal(net(**inputs)["labels"], net(**inputs)["labels"])
     assert torch.equal(net.eval()(**inputs)["labels"], net(**inputs)["labels"])
+
+
+def test_a_prompt_of_another_kind_of_graph_is_refused(usual):
+    with pytest.raises(UserError, match="has 9 categorical node column"):
+        raytune_vlm.predict(usual.folder, ["graph.node_attributes=[]", *NO_ATTRIBUTES], prompt="CCO")
 
 
 def test_the_average_is_scored_beside_the_plain_weights(recipe, usual):

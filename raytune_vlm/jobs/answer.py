@@ -45,6 +45,8 @@ class Answerer:
             run_here(readings := plan_readings(self.task, source, folder, labelled=False))
             if (manifest := collect(readings)).rejects:
                 raise UserError(f"the prompt cannot be used: {manifest.rejects[0]['reason']}")
+            self.task.cache = folder  # what it notes of one prompt is not worth keeping
+            self.task.fit([], [manifest.samples])
             step = StepMaker(self.task, Plan.once([manifest.samples], 1), 0, 1, 1, training=False)(1)
         self._scorer = self._scorer or self._load()
         return self._scorer(step).in_order()[0]

@@ -97,6 +97,7 @@ class Task(ABC):
 
     terms: Mapping[str, float] = {"loss": 1.0}  # loss = Σ coefficient * sum / the global step's weight
     metrics: Mapping[str, Direction] = {}  # what `score` returns, and which way is better
+    scores_plain: ClassVar[bool] = False  # the default of `eval.plain`: whether a second pass is cheap
 
     seed = 0  # the recipe's `train.seed`, for weights that start at random
     cache = ""  # the recipe's `data.cache`, for what many records refer into

@@ -161,7 +161,8 @@ class Loop:
 
     def _score_plain(self) -> dict[str, Any]:
         """The scores of the weights themselves, where `validation` has those of their moving average."""
-        wanted = self.train.ema and self.scoring.plain and self.splits["validation"]
+        chosen = self.task.scores_plain if self.scoring.plain is None else self.scoring.plain
+        wanted = chosen and self.train.ema and self.splits["validation"]
         return {"plain": self._evaluate("validation").metrics(self.task)} if wanted else {}
 
     def _out_of_patience(self, progress: Progress) -> bool:

@@ -110,8 +110,8 @@ class EvalSettings(Settings):
     """Steps between evaluations. Default: at the end of each epoch."""
     before: bool = True
     """Score the model before it trains."""
-    plain: bool = True
-    """With `train.ema`, also score the plain weights on validation. The average still decides what is best."""
+    plain: bool | None = None
+    """With `train.ema`, also score the plain weights on validation. Default: for graphs only."""
     generate: bool = True
     """Predict and score answers. Without it there is only the loss, which is much faster for long answers."""
     max_new_tokens: int = Field(128, ge=1)

@@ -14,7 +14,7 @@ from raytune_vlm.tasks.graph.large import index_graph, pair_keys
 from raytune_vlm.tasks.graph.records import Item, Reader, named, node_key
 from raytune_vlm.tasks.graph.sets import with_splits
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
-from raytune_vlm.tasks.graph.splits import SPLITS, at_random, split_name
+from raytune_vlm.tasks.graph.splits import SPELLINGS, SPLITS, at_random, split_name
 from raytune_vlm.tasks.graph.store import Stored
 from raytune_vlm.tasks.protocol import Arrays
 
@@ -26,13 +26,15 @@ def files_for(source: GraphSource) -> str:
     """A split of another name is a file of that name."""
     own = "".join(character if character.isalnum() else "." for character in split_name(source.split or "train"))
     own = "train" if own in SPLITS else own
-    return rf"\.(content|cites)$|(^|/)(nodes|edges|train|val|valid|validation|test|{own}){_TABLE}"
+    return rf"\.(content|cites)$|(^|/)(nodes|edges|{'|'.join([*SPLITS, *SPELLINGS, own])}){_TABLE}"
 
 
 class _Lists:
     def __init__(self, source: GraphSource, options: GraphOptions) -> None:
         self.reader, self.options = Reader(source, options, labelled=False), options
         self.places: dict[str, int] = {}
+        self.ends = [name for end in _ENDS for name in self.reader.spellings(end)]
+        self.given: dict[str, tuple[np.ndarray, list[Item]]] = {}  # each split's nodes or pairs, and their rows
         self.rejects: dict[str, list[tuple[int, str]]] = {}
 
     def _rows(self, file: str, needed: Sequence[str]) -> Iterator[tuple[int, Any]]:
@@ -63,25 +65,60 @@ class _Lists:
             items.append(item)
         return np.array(places, np.int64).reshape(-1, len(needed)), items
 
+    def describe(self, kind: str, file: str, items: Sequence[Item], taken: Sequence[str]) -> Arrays:
+        """The attributes of a table's nodes or edges. One that cannot be left out is named where it is at fault."""
+        try:
+            parts = self.reader.attributes(kind, items, [*taken, *self.reader.spellings("split")])
+        except RecordError as error:
+            raise UserError(f"{file}: {error}") from None
+        if (blank := np.flatnonzero(~np.isfinite(parts[f"{kind}_floats"]).all(1))).size:
+            raise UserError(f"{file}: {kind} {blank[0] + 1} lacks one of graph.{kind}_floats")
+        return parts
+
+    def splits_in(self, file: str, places: np.ndarray, items: Sequence[Item]) -> None:
+        """Take the splits from a table's `split` column, if it has one. A row with a blank is in none."""
+        names = ["" if (name := self.reader.get(item, "split")) is None else split_name(name) for item in items]
+        for name in sorted(set(names) - {""}):
+            self.add_split(name, file, places[np.array(names) == name], [])
+
+    def add_split(self, name: str, file: str, places: np.ndarray, items: list[Item]) -> None:
+        if name in self.given:
+            raise UserError(f"{file}: another table also lists the split '{name}'")
+        self.given[name] = places, items
+
     def nodes(self, file: str) -> tuple[Arrays, np.ndarray | None]:
         """Their attributes and labels."""
+        options, by_node = self.options, self.options.level == "node"
         if file.lower().endswith(".content"):  # an id, the features, and the class
+            if options.node_attributes or options.node_floats or (by_node and options.labels):
+                raise UserError(f"{file} has no header for graph.labels, node_attributes or node_floats to name")
             cells = read_cells(file, text=True)
             self.places = {node_key(name): at for at, name in enumerate(cells[:, 0])} if cells.size else {}
             try:
                 parts = {"node_floats": cells[:, 1:-1].astype(np.float32)}
             except ValueError as error:
                 raise UserError(f"{file}: between a line's id and its class there must be numbers; {error}") from None
-            count, labels = len(cells), np.array([[self.reader.label(row[-1])] for row in cells], float)
+            count, labels = len(cells), np.array([[self.reader.label(row[-1])] for row in cells]) if by_node else None
         else:
-            items = self.listed(file, ["id"], adding=True)[1]
-            by_node = self.options.level == "node"
+            places, items = self.listed(file, ["id"], adding=True)
             hidden = self.reader.label_names({key for item in items for key in item}) if by_node else []
-            parts = self.reader.attributes("node", items, [*self.reader.spellings("id"), *hidden])
+            parts = self.describe("node", file, items, [*self.reader.spellings("id"), *hidden])
+            self.splits_in(file, places, items if by_node else [])
             count, labels = len(items), self.reader.labels(items) if by_node and items else None
         if len(self.places) < count:
             raise UserError(f"{file}: two nodes have the same id")
         return parts, labels
+
+    def edges(self, file: str, adding: bool) -> tuple[np.ndarray, Arrays]:
+        edges, items = self.listed(file, _ENDS, adding)
+        if self.options.level == "edge":
+            keys = {key for item in items for key in item} - {*self.ends}
+            if found := keys & {*self.reader.label_names(keys)}:
+                raise UserError(
+                    f"{file}: its rows are all edges; list pairs with a '{min(found)}' in train.csv and so on"
+                )
+            self.splits_in(file, edges, items)
+        return edges, self.describe("edge", file, items, self.ends)
 
 
 def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
@@ -93,40 +130,48 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     if not (edge_file := one_file(files, rf"\.cites$|(^|/)edges{_TABLE}")):
         raise UserError(f"{source.path} has no list of edges: NAME.cites, or edges.csv, .tsv, .jsonl or .parquet")
     lists = _Lists(source, options)
-    reader, needed = lists.reader, ["id"] if options.level == "node" else _ENDS
     parts, labels = lists.nodes(node_file) if node_file else ({}, None)
-    edges, items = lists.listed(edge_file, _ENDS, adding=not node_file)
-    parts |= reader.attributes("edge", items, [name for end in _ENDS for name in reader.spellings(end)])
-    graph = make_graph(len(lists.places), edges, source.directed is not False, False, **parts)
-    given = {
-        split_name(storage.name(file).rpartition(".")[0]): lists.listed(file, needed, adding=False)
-        for file in files.values()
-        if file not in (node_file, edge_file)
-    }
+    edges, edge_parts = lists.edges(edge_file, adding=not node_file)
+    graph = make_graph(len(lists.places), edges, source.directed is not False, False, **parts, **edge_parts)
+    for file in (file for file in files.values() if file not in (node_file, edge_file)):
+        listed = lists.listed(file, ["id"] if options.level == "node" else _ENDS, adding=False)
+        lists.add_split(split_name(storage.name(file).rpartition(".")[0]), file, *listed)
+    members = {name: places for name, (places, _) in lists.given.items()}
+    for name in SPLITS[1:] if "train" in members else ():
+        if name in members and np.isin(*(pair_keys(members[n], len(graph)) for n in (name, "train"))).any():
+            raise UserError(f"{source.path}: some of the split '{name}' is also in 'train'")
     if options.level == "node":
-        members = {name: nodes for name, (nodes, _) in given.items()}
         drawn = {} if members.keys() & {*SPLITS} else with_splits(len(graph), {}, options)
         arrays = index_graph(graph, options) | drawn | with_splits(len(graph), members, options)
         arrays |= {} if labels is None else {"labels": labels}
     else:
-        arrays = _links(graph, given, reader)
-    about = {"rejects": lists.rejects, "notes": reader.notes}
-    return Stored(arrays | {"names": np.array(list(lists.places))}, reader.words, about)
+        arrays = _links(graph, members, options) | _pair_labels(lists)
+    about = {"rejects": lists.rejects, "notes": lists.reader.notes}
+    return Stored(arrays | {"names": np.array(list(lists.places))}, lists.reader.words, about)
 
 
-def _links(graph: Graph, given: Mapping[str, tuple[np.ndarray, list[Item]]], reader: Reader) -> Arrays:
+def _pair_labels(lists: _Lists) -> Arrays:
+    """Without labels a split's pairs count as edges, so a column that might be their label is not passed over."""
+    arrays = {}
+    for name, (_, items) in lists.given.items():
+        rest = [{key: value for key, value in item.items() if key not in lists.ends} for item in items]
+        if rest and (labels := lists.reader.labels(rest)) is not None:
+            arrays[f"labels.{name}"] = labels
+        elif name in SPLITS and not lists.options.pretrains and (any(rest) or lists.options.labels):
+            raise RecordError(f"the pairs of '{name}' need a label that graph.labels names, or no other column at all")
+    return arrays
+
+
+def _links(graph: Graph, given: Mapping[str, np.ndarray], options: GraphOptions) -> Arrays:
     """Whatever joins a pair of validation or test is taken out of the graph, in both directions."""
     keys, firsts = np.unique(pair_keys(graph.edges, len(graph)), return_index=True)
-    pairs = graph.edges[firsts[keys // len(graph) != keys % len(graph)]]
-    splits, arrays = {name: found for name, (found, _) in given.items()}, {}
+    pairs, splits = graph.edges[firsts[keys // len(graph) != keys % len(graph)]], dict(given)
     if not given.keys() & {*SPLITS}:
-        sides = at_random(len(pairs), reader.options)
+        sides = at_random(len(pairs), options)
         splits |= {name: pairs[sides == side] for side, name in enumerate(SPLITS)}
-    ends = [name for end in _ENDS for name in reader.spellings(end)]
-    for name, (_, items) in given.items():
-        labels = reader.labels([{key: value for key, value in item.items() if key not in ends} for item in items])
-        arrays |= {} if labels is None else {f"labels.{name}": labels}
     held = np.concatenate([pairs[:0], *(splits[name] for name in SPLITS[1:] if name in splits)])
     graph = graph.with_edges(~np.isin(pair_keys(graph.edges, len(graph)), pair_keys(held, len(graph))))
     splits.setdefault("train", pairs[~np.isin(pair_keys(pairs, len(graph)), pair_keys(held, len(graph)))])
-    return index_graph(graph, reader.options, [held]) | arrays | {f"targets.{n}": found for n, found in splits.items()}
+    arrays = index_graph(graph, options, [held])
+    arrays["linked"] = np.union1d(arrays["linked"], pair_keys(splits["train"], len(graph)))
+    return arrays | {f"targets.{name}": found for name, found in splits.items()}

@@ -179,5 +179,10 @@ def fit_labels(found: Sequence[Survey], options: GraphOptions) -> Labels:
     named = [words.get(code, code) for code in {int(code) for one in found for code in one.classes}]
     if not 2 <= len(named) <= MAX_CLASSES:
         raise UserError(f"the training labels have {len(named)} class(es); there must be 2 to {MAX_CLASSES:,}")
+    if len({type(name) for name in named}) > 1 or len({str(name).lower() for name in named}) < len(named):
+        shown = f"{', '.join(sorted(map(str, named))):.200}"
+        raise UserError(
+            f"the classes mix numbers with words, or differ only in case ({shown}); a missing label is blank"
+        )
     classes = sorted(named, key=lambda name: (isinstance(name, str), name))
     return Labels(kind="single", columns=1, outputs=len(classes), classes=classes)

@@ -23,6 +23,10 @@ BY_FOLDER = {"tu": tu.parse, "ogb": ogb_sets.parse, "edge_list": edge_list.parse
 _PARSER_VERSION = 1  # raise it when the same files would give other arrays
 _PARSED = {"objective", "level", "labels", "use_floats", "split_shares", "split_seed", "frequency_weights"}
 _PARSED |= {"node_attributes", "edge_attributes", "node_floats", "edge_floats", "identity_block", "identity_group"}
+_FORMATS_OF = {  # options, and the only formats on which they act
+    "node_attributes edge_attributes node_floats edge_floats": ("node_link", "edge_list"),
+    "neighbours identity_block identity_group negative_sampling frequency_weights": ("ogb", "edge_list"),
+}
 
 
 def _own_format(name: str) -> Callable[[Any], Any] | None:
@@ -38,10 +42,18 @@ def plug_in_source(name: str) -> str | None:
 def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
     for name in source.fields.keys() - records.SPELLINGS.keys():
         raise UserError(f"fields: a graph has no '{name}'; {suggest(name, records.SPELLINGS)}")
-    for name in ("node_attributes", "edge_attributes", "node_floats", "edge_floats", "labels"):
-        idle = ("tu", "ogb") if name == "labels" else ("tu", "ogb", "smiles", "table")
-        if getattr(options, name) and source.format in idle:
-            raise UserError(f"graph.{name} cannot go with the format {source.format}, which says itself what they are")
+    for names, formats in _FORMATS_OF.items():
+        for name in names.split() if source.format not in formats else ():
+            if getattr(options, name) != GraphOptions.model_fields[name].default:
+                raise UserError(f"graph.{name} is for the formats {' and '.join(formats)}, not for {source.format}")
+    if options.labels and source.format in ("tu", "ogb"):
+        raise UserError(
+            f"graph.labels cannot go with the format {source.format}, whose labels have a file to themselves"
+        )
+    if options.split_by == "random" and source.format == "ogb":
+        raise UserError("graph.split_by cannot go with the format ogb, which has splits of its own; see `scheme`")
+    if options.negatives > 1 and options.loss != "auc" and source.format not in BY_FOLDER:
+        raise UserError(f"graph.negatives is for one large graph, and {source.format} has a graph in each record")
     if source.format in BY_FOLDER:
         return stored_units(source, options, cache, _parse_folder(source, options, cache), labelled)
     return _record_units(source, options, cache, labelled)
@@ -53,7 +65,8 @@ def _parse_folder(source: GraphSource, options: GraphOptions, cache: str) -> str
         source.model_dump(include={"format", "fields", "directed", "scheme"}),
         options.model_dump(include=_PARSED),
     )
-    key = fingerprint(_PARSER_VERSION, folders.digests(source.path, pattern), settings, ogb_sets.is_directed(source))
+    directed = source.format == "ogb" and ogb_sets.is_directed(source)
+    key = fingerprint(_PARSER_VERSION, folders.digests(source.path, pattern), settings, directed)
 
     def parse() -> Stored:
         with folders.opened(source.path, pattern) as files:
@@ -108,18 +121,38 @@ def _split_of(record: Any, reader: Reader, side: int | None) -> str:
     fields = records.named(record)
     about = fields | (records.named(fields["graph"]) if isinstance(fields.get("graph"), dict) else {})
     if any(name in about for name in reader.spellings("split")):
-        return splits.split_name(reader.get(about, "split") or "")
+        return "" if (own := reader.get(about, "split")) is None else splits.split_name(own)
     if side is None:
-        content = reader.get(fields, "smiles") or json.dumps(fields, sort_keys=True, default=repr)
+        filled = {name: value for name, value in fields.items() if value is not None}
+        content = reader.get(fields, "smiles") or json.dumps(filled, sort_keys=True, default=repr)
         side = splits.by_content(str(content), reader.options)
     return splits.SPLITS[side]
+
+
+def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> Iterable[tuple[int, Any]]:
+    """The unit's records. A label that one omits and its neighbours have is blank, as in a table's short row."""
+    own = _own_format(source.format)
+
+    def convert(record: Any) -> Any:
+        try:
+            return record if isinstance(record, RecordError) else records.named(own(record) if own else record)
+        except RecordError as error:
+            return error
+
+    rows = ((position, convert(record)) for position, record in unit.read())
+    if unit.row_group is not None or not options.labels:  # Parquet's rows all have the same fields
+        return rows
+    listed = list(rows)
+    keys = {key for _, record in listed if isinstance(record, dict) for key in record}
+    blanks = dict.fromkeys(name for name in records.matching(options.labels, keys) if name in keys)
+    return [(position, blanks | record if isinstance(record, dict) else record) for position, record in listed]
 
 
 def _read(
     unit: tables.Unit, source: GraphSource, options: GraphOptions, labelled: bool, sides: Mapping[int, int] | None
 ) -> Records:
-    own, wanted = _own_format(source.format), source.split and splits.split_name(source.split)
-    for position, record in unit.read():
+    wanted = source.split and splits.split_name(source.split)
+    for position, record in _fields(unit, source, options):
         reader = Reader(source, options, labelled)
         split = wanted and _split_of(record, reader, None if sides is None else sides.get(position, 0))
         if wanted and (split or "train") != wanted:
@@ -129,7 +162,6 @@ def _read(
                 raise record
             if split == "":
                 raise RecordError("its 'split' is empty")
-            fields = records.named(own(record) if own else record)
-            yield position, BY_RECORD.get(source.format, records.read_table)(fields, reader)
+            yield position, BY_RECORD.get(source.format, records.read_table)(record, reader)
         except RecordError as error:
             yield position, error

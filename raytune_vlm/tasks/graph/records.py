@@ -3,6 +3,7 @@
 import base64
 import fnmatch
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,7 +72,7 @@ def _number(value: Any, what: str) -> float:
 
 def node_key(value: Any) -> str:
     """The same for 7, 7.0 and "7"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
 
 @dataclass
@@ -97,7 +98,10 @@ class Reader:
         return value
 
     def label_names(self, keys: Collection[str]) -> list[str]:
-        return matching(self.options.labels, keys) or [name for name in LABELS if name in keys][:1]
+        """A pattern that matches nothing stays as it is, and so is missed by name."""
+        if not self.options.labels:
+            return [name for name in LABELS if name in keys][:1]
+        return [name for one in self.options.labels for name in matching([one], keys) or [one]]
 
     def labels(self, items: Sequence[Item]) -> np.ndarray | None:
         """[items, columns]. An item may lack a label that another has."""
@@ -115,7 +119,7 @@ class Reader:
         rows = [[np.nan] * width if np.isnan(row).all() else row for row in rows]
         if any(len(row) != width for row in rows):
             raise RecordError("its labels are lists of different lengths")
-        return np.array(rows, float)
+        return np.array(rows, float) if self.labelled or not np.isnan(rows).all() else None
 
     def label(self, value: Any) -> float:
         found = _number(value, "label") if self.options.objective == "regression" else as_number(value)
@@ -219,6 +223,8 @@ def read_table(record: Item, reader: Reader) -> Example:
     edges = ends.reshape(2, -1).T if form == "edge_index" else ends.reshape(-1, 2)
     counts = _whole(array("num_nodes"), "num_nodes").ravel().tolist()
     counts += [len(found) for name in ("x", "node_floats") if (found := array(name)).ndim > 1]
+    if not counts and (array("x").size or array("node_floats").size):
+        reader.notes.append("have flat node attributes but no num_nodes, so their last node must have an edge")
     count = counts[0] if counts else int(edges.max(initial=-1)) + 1
     if count > reader.options.scope:
         raise RecordError(f"it has {count} nodes, above graph.scope ({reader.options.scope})")
@@ -247,7 +253,7 @@ def read_node_link(record: Item, reader: Reader) -> Example:
     if not all(isinstance(items, list) for items in lists):
         raise RecordError("its 'nodes' and 'edges' must be lists")
     nodes, edges = ([named(item) for item in items] for items in lists)
-    places = {node_key(node.get("id", at)): at for at, node in enumerate(nodes)}
+    places = {node_key(node.get(reader.spellings("id")[0], at)): at for at, node in enumerate(nodes)}
     if len(places) < len(nodes):
         raise RecordError("two of its nodes have the same id")
     try:
@@ -257,7 +263,7 @@ def read_node_link(record: Item, reader: Reader) -> Example:
         raise RecordError(f"it names the node {error}, which is not among its nodes") from None
     each = reader.options.level == "all_nodes"
     hidden = reader.label_names({key for node in nodes for key in node}) if each else []
-    parts = reader.attributes("node", nodes, ["id", *hidden])
+    parts = reader.attributes("node", nodes, [reader.spellings("id")[0], *hidden])
     parts |= reader.attributes("edge", edges, ["key", *reader.spellings("source"), *reader.spellings("target")])
     directed = as_number(record.get("directed")) == 1 if reader.source.directed is None else reader.source.directed
     graph = make_graph(len(nodes), np.array(ends), directed, as_number(record.get("multigraph")) == 1, **parts)

@@ -114,10 +114,14 @@ def stored_units(source: GraphSource, options: GraphOptions, cache: str, key: st
     if split not in known:
         problem = f"has no split '{source.split}'" if source.split else "needs a `split`"
         raise UserError(f"{source.path} {problem}; {suggest(split, known)}")
+    if labelled and split not in (*SPLITS, WHOLE):
+        raise UserError(f"only train, validation and test are kept apart, so the split '{split}' can only be predicted")
     part = Part(cache, key, split, options, labelled)
     for start in range(0, len(stored.arrays[f"targets.{split}"]), UNIT_RECORDS):
         read = functools.partial(part.read, start, start + UNIT_RECORDS)
         yield LazyUnit(source.path, start + 1, key, records=read)
-    for name, lines in stored.about.get("rejects", {}).items() if split in ("train", WHOLE) else ():
-        rows = [(line, RecordError(reason)) for line, reason in lines]
-        yield Unit(f"{source.path}/{name}", 1, fingerprint(key, name), rows=rows)
+    for name, lines in stored.about.get("rejects", {}).items():
+        owner = split_name(name.rpartition(".")[0])  # a split's own table; the graph's count against training
+        if split == owner or (owner not in known and split in ("train", WHOLE)):
+            rows = [(line, RecordError(reason)) for line, reason in lines]
+            yield Unit(f"{source.path}/{name}", 1, fingerprint(key, name), rows=rows)

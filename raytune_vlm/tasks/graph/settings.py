@@ -1,7 +1,7 @@
 """The `graph` part of the recipe, and what the task adds to `model` and to a source."""
 
+import re
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, ValidationInfo, model_validator
 
@@ -62,7 +62,7 @@ class GraphSource(Source):
             _refuse_idle(self, "fields", f"cannot go with the format {self.format}, whose files have no header")
         if self.format == "smiles":
             _refuse_idle(self, "directed", "has no meaning for molecules")
-        if self.table and any(word in urlsplit(self.path).query.lower() for word in ("pass", "pwd", "token", "secret")):
+        if self.table and re.search(r"://[^:/]*:[^@]*@|\?.*(pass|pwd|token|secret)", self.path, re.IGNORECASE):
             raise ValueError(f"the URL is saved with the run, so it may not hold a secret; use {PASSWORD_VARIABLE}")
         return self
 

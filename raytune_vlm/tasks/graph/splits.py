@@ -11,11 +11,11 @@ from raytune_vlm.data.tables import field_name
 from raytune_vlm.tasks.graph.settings import GraphOptions
 
 SPLITS = ("train", "validation", "test")
-_SPELLINGS = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation", "testing": "test"}
+SPELLINGS = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation", "testing": "test"}
 
 
 def split_name(name: Any) -> str:
-    return _SPELLINGS.get(field_name(name), field_name(name))
+    return SPELLINGS.get(field_name(name), field_name(name))
 
 
 def at_random(count: int, options: GraphOptions) -> np.ndarray:

@@ -35,6 +35,9 @@ def _rows(source: GraphSource, bounds: tuple[Any, Any] | None = None) -> Iterato
             keys = [column for column in table.columns if field_name(column.name) == wanted] or list(table.primary_key)
             if len(keys) != 1:
                 raise UserError(f"{source.table} needs a unique column '{wanted}' to be read by; `fields` renames it")
+            # SQLite holds any value in any column, and a declared BOOLEAN would turn the text 'false' into true.
+            for column in table.columns if url.get_backend_name() == "sqlite" else ():
+                column.type = sa.types.NullType()
             query = sa.select(table).where(*([keys[0].between(*bounds)] if bounds else [])).order_by(keys[0])
             yield (
                 keys[0].name,
@@ -42,7 +45,7 @@ def _rows(source: GraphSource, bounds: tuple[Any, Any] | None = None) -> Iterato
             )
     except sa.exc.NoSuchTableError:
         raise UserError(f"{source.path} has no table '{source.table}'") from None
-    except (sa.exc.SQLAlchemyError, ImportError) as error:
+    except (sa.exc.SQLAlchemyError, ImportError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(
             f"cannot read {source.path}: {reason.replace(password, '***') if password else reason}"

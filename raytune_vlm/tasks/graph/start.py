@@ -19,6 +19,7 @@ _SHAPE = {  # the recipe's keys, and their names in config.json
     "aggregation": "aggregation",
     "layer_scale": "layer_scale",
 }
+_SIZES = ("hidden_size", "num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def find_start(model: GraphModelSettings, max_length: int) -> Start:
     for key, name in _SHAPE.items():
         if getattr(model, key) not in (None, config[name]):
             raise UserError(f"model.{key}: the model in {base} has {config[name]}, which training cannot change")
+    if model.name in PRESETS and model.name != "tiny" and any(_from_preset(model)[n] != config[n] for n in _SIZES):
+        raise UserError(f"model.name: the model in {base} is not of the size '{model.name}'; leave the name out")
     if config["backbone"] == "gpt2" and max_length > config["max_position_embeddings"]:
         raise UserError(f"graph.max_length: the model in {base} has {config['max_position_embeddings']} positions")
     shape = {name: config[name] for name in (*_SHAPE.values(), "max_position_embeddings")}

@@ -59,6 +59,7 @@ class GraphTask(Task):
         ]
     )
     metrics: Mapping[str, Direction] = scores.METRICS
+    scores_plain = True
     model: GraphModelSettings
     options: GraphOptions
 
@@ -100,6 +101,8 @@ class GraphTask(Task):
                 model.head_layers or model.head_dropout
             )
             and options.objective not in ("classification", "regression"),
+            "model.aggregation and float_dropout need tokens in rows": options.tokens == "flat"
+            and (model.aggregation or model.float_dropout),
             "model.parts.head: the head always trains in full": model.parts.get("head", "full") != "full",
             "fast.liger and fast.compile are not offered for graphs": self.fast.liger or self.fast.compile,
         }
@@ -114,6 +117,14 @@ class GraphTask(Task):
 
     def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
         options, found = self.options, fitting.surveys(train, self.options, self.cache)
+        if (
+            options.level == "edge"
+            and any(one.large for one in found)
+            and any(s.keep for one in train for s in one.shards)
+        ):
+            raise UserError(
+                "data.validation_share would leave its edges in the graph; give the sources a `split` instead"
+            )
         if train:
             labels = None if options.pretrains else fitting.fit_labels(found, options)
             self._fitted = replace(self._saved or fitting.fit_tokens(found, options), labels=labels)
@@ -177,7 +188,7 @@ class GraphTask(Task):
         if not 0 <= record.weight < np.inf:
             raise RecordError(f"its weight is {record.weight}, not a number from 0 up")
         columns, size = self._measure(record)
-        about = json.dumps([columns["shape"], record.large, list(record.targets), record.relation]).encode()
+        about = json.dumps([columns["shape"], list(record.targets), record.relation]).encode()
         group = hashlib.sha256(about + columns["integers"] + columns["floats"]).hexdigest()
         columns |= {name: getattr(record, name) for name in ("large", "relation", "query", "weight", "molecule")}
         columns |= {"targets": list(record.targets), "words": sorted(record.words.values()), "draw": 0}
