@@ -30,7 +30,8 @@ class _Step:
 
 def _steps(tokens: list[int], vocabulary: Vocabulary) -> list[_Step]:
     """From tokens in flat order: a step's type and edge, then the node's number and attributes."""
-    steps, coming = [], _Step()
+    steps: list[_Step] = []
+    coming = _Step()
     spelling: tuple[dict[int, str], int] = {}, 0
     for token in tokens:
         text = vocabulary.tokens[token]
@@ -79,7 +80,7 @@ def decode(tokens: np.ndarray, vocabulary: Vocabulary, options: GraphOptions) ->
         last = node
     edges = [edge for known in between.values() for edge in known]
     absent = MISSING if options.ignored_value is None else options.ignored_value
-    parts = {}
+    parts: dict[str, np.ndarray] = {}
     for kind_of, items in (("node", list(nodes.values())), ("edge", [edge[3] for edge in edges])):
         columns, width = len(vocabulary.blanks(kind_of)), max((len(item.floats) for item in items), default=0)
         values = [[item.values.get(column, absent) for column in range(columns)] for item in items]

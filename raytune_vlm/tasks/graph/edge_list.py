@@ -49,7 +49,8 @@ class _Lists:
 
     def listed(self, file: str, needed: Sequence[str], adding: bool) -> tuple[np.ndarray, list[Item]]:
         """[rows, needed] of the nodes that each usable row names, and those rows."""
-        places, items = [], []
+        places = []
+        items: list[Item] = []
         for line, record in self._rows(file, needed):
             try:
                 if isinstance(record, RecordError):
@@ -138,7 +139,10 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
         lists.add_split(split_name(storage.name(file).rpartition(".")[0]), file, *listed)
     members = {name: places for name, (places, _) in lists.given.items()}
     for name in SPLITS[1:] if "train" in members else ():
-        if name in members and np.isin(*(pair_keys(members[n], len(graph)) for n in (name, "train"))).any():
+        if (
+            name in members
+            and np.isin(pair_keys(members[name], len(graph)), pair_keys(members["train"], len(graph))).any()
+        ):
             raise UserError(f"{source.path}: some of the split '{name}' is also in 'train'")
     if options.level == "node":
         drawn = {} if members.keys() & {*SPLITS} else with_splits(len(graph), {}, options)

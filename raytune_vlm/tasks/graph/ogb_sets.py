@@ -110,7 +110,7 @@ def _load_arrays(file: str) -> Arrays:
 def _links(splits: Files, count: int, options: GraphOptions, has_relations: bool) -> Arrays:
     if not splits or not all(file.endswith(".pt") for file in splits.values()):
         raise UserError("graph.level: level edge needs an OGB set of links, with split/SCHEME/train.pt")
-    arrays = {}
+    arrays: Arrays = {}
     for split, file in splits.items():
         try:
             found = _pairs(_load_arrays(file))
