@@ -16,14 +16,21 @@ from raytune_vlm.data.shards import read_rows
 from raytune_vlm.recipe import load_recipe
 from tests import harness
 
+
+def _shorter(epochs: int, every: int) -> list[str]:
+    """For sets that the recipe was not tuned on."""
+    same = ["model.initializer_range=0.1", "train.weight_decay=0", "graph.walks=4", "eval.plain=false"]
+    return [*same, f"train.epochs={epochs}", f"eval.every={every}", "eval.before=false"]
+
+
 RUNS = {  # the recipe, the data, its format, and what differs from the recipe
     "molesol": ("regression", "ogbg_molesol", "ogb", []),
     "molbace": ("classification", "ogbg_molbace", "ogb", []),
-    "proteins": ("classification", "PROTEINS", "tu", ["graph.scope=640", "graph.max_length=2048"]),
-    "tox21": ("classification", "moleculenet/tox21.csv", "smiles", ["graph.labels=[NR-*, SR-*]"]),
+    "proteins": ("classification", "PROTEINS", "tu", ["graph.scope=640", "graph.max_length=2048", *_shorter(10, 70)]),
+    "tox21": ("classification", "moleculenet/tox21.csv", "smiles", ["graph.labels=[NR-*, SR-*]", *_shorter(8, 784)]),
     "cora-nodes": ("nodes", "cora/cora.zip", "edge_list", []),
     "cora-links": ("links", "cora/cora.zip", "edge_list", []),
-    "pretraining": ("pretraining", "moleculenet/tox21.csv", "smiles", []),
+    "pretraining": ("pretraining", "ogbg_molbace", "ogb", []),
 }
 
 

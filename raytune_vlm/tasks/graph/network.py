@@ -121,6 +121,7 @@ class Inputs(nn.Module):
         hidden = self.gate(self.dropout(self.tokens(tokens))).sum(1)  # [positions, slots, width] to [positions, width]
         if vectors is not None:
             projected = self.vector_projection(self.vector_dropout(self.vector_norm(vectors.to(hidden.dtype))))
+            projected = projected * vectors.shape[1] ** -0.5  # to one token's size, or a wide vector drowns its row
             blanks = self.vector_blanks(torch.arange(2, device=tokens.device))
             hidden = hidden + torch.cat([blanks, projected]).index_select(0, vector_at)
         return hidden if self.positions is None else hidden + self.positions(place)
