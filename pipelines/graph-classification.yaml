@@ -9,7 +9,7 @@ model:
   heads: 4
   intermediate_size: 128
   aggregation: sum
-  initializer_range: 0.1 # a narrow model learns much faster from larger weights
+  initializer_range: 0.2 # a narrow model learns much faster from larger weights
   pooling: mean
 graph:
   objective: classification
@@ -25,6 +25,7 @@ train:
   lr: 3e-3
   schedule: cosine
   warmup_ratio: 0.1
+  weight_decay: 0.3
   ema: 0.99
   best_metric: roc_auc
 eval: {every: 228}

@@ -33,5 +33,4 @@ tune: # for `raytune-vlm tune`, with data.test=[] so that no trial sees the test
   search: grid
   scheduler: none
   space:
-    model.initializer_range: {grid: [0.1, 0.2]}
     train.lr: {grid: [2e-3, 5e-3]}
