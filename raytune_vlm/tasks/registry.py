@@ -7,6 +7,7 @@ from raytune_vlm.tasks.protocol import Task
 TASKS = {
     "chat": "raytune_vlm.tasks.chat.task:ChatTask",
     "gui": "raytune_vlm.tasks.gui.task:GuiTask",
+    "graph": "raytune_vlm.tasks.graph.task:GraphTask",
 }
 
 
