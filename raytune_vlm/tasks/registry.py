@@ -4,7 +4,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.protocol import Task
 
-TASKS = {"chat": "raytune_vlm.tasks.chat.task:ChatTask"}
+TASKS = {"chat": "raytune_vlm.tasks.chat.task:ChatTask", "document": "raytune_vlm.tasks.document.task:DocumentTask"}
 
 
 def find_task(name: str) -> type[Task]:
