@@ -1,0 +1,132 @@
+"""Fills a Cream with weights: from public checkpoints or a saved Cream, and new ones for what those lack."""
+
+import math
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.functional import interpolate
+
+from raytune_vlm import storage
+from raytune_vlm.data.shards import number
+from raytune_vlm.errors import UserError
+from raytune_vlm.models import loading, saving, tuning
+from raytune_vlm.models.files import ModelFiles
+from raytune_vlm.models.settings import LoraSettings
+from raytune_vlm.tasks.document.blueprint import Blueprint
+from raytune_vlm.tasks.document.modeling_cream import GRID, CreamConfig, CreamModel
+
+Weights = dict[str, torch.Tensor]
+_POSITIONS = ("aux.positions.weight", "decoder.positions.weight")
+_QUIET = 0.1  # new inputs start this much weaker than usual, so that the pretrained text model works from step 1
+
+
+def load_tokenizer(files: ModelFiles, trust_remote_code: bool, own: bool) -> Any:
+    """`own` is for Cream's tokenizer, as against the language model's."""
+    key, needed = ("model.name", ("bos", "eos", "mask")) if own else ("model.llm", ("eos",))
+    # A saved Cream's config.json points at its copy of the code, which is never run here.
+    options = {"config": transformers.AutoConfig.for_model(**files.config["text"])} if "text" in files.config else {}
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            files.folder(weights=False), trust_remote_code=trust_remote_code, **options
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{key}: cannot load the tokenizer of {files.name}: {error}") from None
+    for name in (name for name in needed if getattr(tokenizer, f"{name}_token_id") is None):
+        raise UserError(f"{key}: the tokenizer of {files.name} has no {name} token")
+    return tokenizer
+
+
+def select_lora(llm: Any, plan: Blueprint, lora: LoraSettings) -> tuning.Selection:
+    return tuning.select(llm, {}, plan.llm_settings, lora) if lora.rank else tuning.Selection({}, {})
+
+
+def check_llm(plan: Blueprint, lora: LoraSettings) -> None:
+    assert plan.llm
+    skeleton = loading.load_skeleton(plan.llm, plan.llm_settings)
+    if plan.text_limit > (limit := getattr(skeleton.config, "max_position_embeddings", math.inf)):
+        raise UserError(f"model.queries and model.max_text_tokens add up to more than model.llm's {limit} positions")
+    if plan.config.get("llm_width") not in (None, 0, skeleton.get_input_embeddings().embedding_dim):
+        raise UserError(f"model.llm: the saved Cream projects into a model of width {plan.config['llm_width']}")
+    selection = select_lora(skeleton, plan, lora)
+    if plan.adapter:
+        tuning.apply(skeleton, selection, lora)
+        saving.match_adapter(plan.adapter, skeleton, lora)
+
+
+def _load(kind: Any, files: ModelFiles) -> Any:
+    return kind.from_pretrained(files.folder(weights=True), dtype=torch.float32, use_safetensors=True)
+
+
+def _under(prefix: str, module: Any) -> Weights:
+    return {f"{prefix}.{name}": tensor for name, tensor in module.state_dict().items()} if module is not None else {}
+
+
+def _stretched(table: torch.Tensor, length: int) -> torch.Tensor:
+    return interpolate(table.T[None], length, mode="linear", align_corners=True)[0].T
+
+
+def _text_weights(files: ModelFiles) -> Weights:
+    bart = _load(transformers.AutoModel, files)
+    weights = {"embeddings.weight": bart.decoder.embed_tokens.weight}
+    for name, side in (("aux", bart.encoder), ("decoder", bart.decoder)):
+        weights[f"{name}.positions.weight"] = side.embed_positions.weight[side.embed_positions.offset :]
+        weights |= _under(f"{name}.norm", side.layernorm_embedding) | _under(f"{name}.stack.layers", side.layers)
+        weights |= _under(f"{name}.stack.norm", getattr(side, "layer_norm", None))
+    return weights
+
+
+def _vision_weights(files: ModelFiles, max_patches: int) -> Weights:
+    """The checkpoint's own normalisation goes into the patch map, and its position grid into rows and columns."""
+    if files.config["model_type"] == "dinov2":
+        vit = _load(transformers.Dinov2Model, files)
+        convolution, places = vit.embeddings.patch_embeddings.projection, vit.embeddings.position_embeddings[0, 1:]
+        weights = _under("vision.stack.layers", vit.encoder.layer) | _under("vision.stack.norm", vit.layernorm)
+    else:
+        vit = _load(transformers.CLIPVisionModel, files)
+        convolution, places = vit.embeddings.patch_embedding, vit.embeddings.position_embedding.weight[1:]
+        weights = _under("vision.stack.layers", vit.encoder.layers) | _under("vision.stack.norm", vit.post_layernorm)
+        weights |= _under("vision.norm", vit.pre_layrnorm)
+    processor = storage.read_json(storage.join(files.folder(weights=False), "preprocessor_config.json")) or {}
+    mean, deviation = (torch.tensor(processor.get(key, 0.5)) for key in ("image_mean", "image_std"))
+    kernel = convolution.weight.permute(0, 2, 3, 1) / deviation  # [width, y, x, channel]
+    bias = (kernel * (0.5 - mean)).sum((1, 2, 3)) + (0 if convolution.bias is None else convolution.bias)
+    square = places.unflatten(0, (math.isqrt(len(places)), -1))
+    span = min(2 * math.isqrt(max_patches), GRID)  # enough for pages up to four times as long as wide
+    index = (torch.arange(GRID + 1) - 1).clamp(0, span - 1)
+    return weights | {
+        "vision.patches.weight": kernel.flatten(1) / 2,
+        "vision.cells.rows.weight": _stretched(square.mean(1), span)[index] + bias,
+        "vision.cells.columns.weight": _stretched(square.mean(0) - places.mean(0), span)[index],
+    }
+
+
+def _new(name: str, shape: torch.Size, config: CreamConfig) -> torch.Tensor:
+    """The same in every process, since a part that stays frozen is made again for the cache and for saving."""
+    if name.endswith("bias") or name == "queries.weight":
+        return torch.zeros(shape)
+    if name == "bridge.1.weight":
+        return torch.full(shape, _QUIET)
+    deviation = 0.02 * (_QUIET if name.startswith("aux.") and config.reading_order else 1)
+    return deviation * torch.randn(shape, generator=torch.Generator().manual_seed(number(name)))
+
+
+@torch.no_grad()
+def assemble(plan: Blueprint, dtype: torch.dtype, eager: bool = False) -> CreamModel:
+    config = CreamConfig(**plan.config, attn_implementation="eager" if eager else "sdpa")
+    if plan.llm:
+        config.llm_width = loading.load_skeleton(plan.llm, plan.llm_settings).get_input_embeddings().embedding_dim
+    weights = _load(CreamModel, plan.text).state_dict() if plan.saved else _text_weights(plan.text)
+    if plan.vision:
+        weights |= _vision_weights(plan.vision, config.max_patches)
+    with torch.device("meta"):
+        model = CreamModel(config)
+    state = {}
+    for name, wanted in model.named_parameters():
+        tensor = weights[name] if name in weights else _new(name, wanted.shape, config)
+        if name in _POSITIONS and len(tensor) < len(wanted):
+            tensor = _stretched(tensor, len(wanted))
+        state[name] = tensor.to(dtype, copy=True).contiguous()
+    model.load_state_dict(state | {"head.weight": state["embeddings.weight"]}, assign=True)
+    model.head.weight = model.embeddings.weight
+    return model.eval()

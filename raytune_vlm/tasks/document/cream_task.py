@@ -1,0 +1,200 @@
+"""Documents on Cream: joins its blueprint, inputs, collator and model to the protocol."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raytune_vlm.data.images import Picture, decode
+from raytune_vlm.data.shards import Row, number
+from raytune_vlm.data.tables import Unit
+from raytune_vlm.errors import UserError
+from raytune_vlm.models.files import ModelFiles
+from raytune_vlm.models.settings import FastSettings, LoraSettings, Precision
+from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.chat.settings import ChatOptions
+from raytune_vlm.tasks.document import inputs
+from raytune_vlm.tasks.document.blueprint import Blueprint
+from raytune_vlm.tasks.document.collate import View, Visit, collate
+from raytune_vlm.tasks.document.examples import Example, paint
+from raytune_vlm.tasks.document.inputs import Items, Text, Vocabulary, Writer
+from raytune_vlm.tasks.document.page import Page, is_page
+from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
+from raytune_vlm.tasks.document.task import DocumentTask
+from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.model import TaskModel
+
+_vocabularies: dict[str, Vocabulary] = {}  # a loader process gets a new copy of the task with every call
+
+
+class CreamTask(DocumentTask):
+    def __init__(self, model: DocumentModel, lora: LoraSettings, fast: FastSettings, options: DocumentOptions) -> None:
+        super().__init__(model, lora, fast, options)
+        self.blueprint = plan = Blueprint(model, options)
+        self.config, self.shows_pixels, self.shows_words = plan.config, plan.sees, plan.reads
+        self.bare_questions = 0.125 if plan.llm else 0.55
+        self.terms = {"text": 1.0} | ({"contrastive": options.contrastive} if plan.contrasts else {})
+
+    def _vocabulary(self, files: ModelFiles) -> Vocabulary:
+        if files.text_key not in _vocabularies:
+            from raytune_vlm.tasks.document.assemble import load_tokenizer
+
+            own = files is self.blueprint.text
+            tokenizer = load_tokenizer(files, self.model.trust_remote_code and not own, own)
+            _vocabularies[files.text_key] = Vocabulary(tokenizer)
+        return _vocabularies[files.text_key]
+
+    @property
+    def writer(self) -> Writer:
+        own, llm = self._vocabulary(self.blueprint.text), self.blueprint.llm and self._vocabulary(self.blueprint.llm)
+        return Writer(own, llm or None, self.config["queries"], self.config["max_text_tokens"])
+
+    def check(self) -> list[str]:
+        model, plan = self.model, self.blueprint
+        unusable = {
+            "model.processor": model.processor,
+            "model.attention flash": model.attention == "flash",
+            "fast.liger": self.fast.liger,
+            "fast.compile": self.fast.compile,
+            "document.chat": self.options.chat != ChatOptions(),
+        }
+        for key in (key for key, given in unusable.items() if given):
+            raise UserError(f"{key} is for stock models, not for Cream")
+        adapts = {
+            "lora": self.lora.rank and self.lora != LoraSettings(),
+            "model.quantization": model.quantization,
+            "model.freeze_layers": model.freeze_layers,
+        }
+        for key in (key for key, given in adapts.items() if given and not plan.llm):
+            raise UserError(f"{key} applies to model.llm, and there is none; model.parts says what trains of Cream")
+        if "full" not in plan.parts.values() and not (plan.llm and self.lora.rank):
+            raise UserError("model.parts: every part is frozen, so there is nothing to train")
+        if plan.llm:
+            from raytune_vlm.tasks.document.assemble import check_llm
+
+            check_llm(plan, self.lora)
+        idle = self.options.contrastive and not plan.contrasts
+        return ["The contrastive loss is off: it needs both pixels and OCR."] if idle else []
+
+    def model_key(self) -> str:
+        scoring = self.options.model_dump(exclude={"contrastive", "bare_questions"}, exclude_defaults=True)
+        return fingerprint(self.blueprint.key(), scoring)  # untuned scores are cached under this key
+
+    def rows_key(self, source: DocumentSource) -> str:
+        plan = self.blueprint
+        sizes = [self.config[key] for key in ("max_patches", "max_ocr_tokens", "max_text_tokens", "queries")]
+        return fingerprint(plan.text.text_key, plan.llm and plan.llm.text_key, sizes, self._feature_widths())
+
+    def units(self, source: DocumentSource, labelled: bool) -> Iterator[Unit]:
+        for task in sorted(source.tasks.keys() - {"qa", "question", "caption"}) if self.blueprint.llm else ():
+            raise UserError(f"{source.path}: the task `{task}` trains Cream's own decoder; leave out model.llm")
+        return super().units(source, labelled)
+
+    def _feature_widths(self) -> dict[str, int]:
+        vision = self.config["vision"] or {}
+        widths = {"vision": vision.get("hidden_size", 0), "aux": self.config["text"]["d_model"]}
+        return {name: widths[name] for name in self.blueprint.frozen}
+
+    def _shape(self, width: int, height: int) -> tuple[int, int]:
+        return inputs.grid(width, height, self.config["max_patches"])
+
+    def _items(self, page: Page, hidden: Sequence[int] = (), seed: Sequence[int] | None = None) -> Items:
+        """Without a seed, a page is always thinned alike."""
+        steady = [number(" ".join(word.text for word in page.words)) % 2**32]
+        rng = np.random.RandomState([*(seed or steady), 1]) if self.options.overflow == "thin" else None
+        shape = self._shape(page.width, page.height)
+        return inputs.items(page, self.writer.own, shape, self.config["max_ocr_tokens"], hidden, rng)
+
+    def row(self, picture: Picture, page: Page, example: Example) -> Row:
+        shape, items = self._shape(page.width, page.height), self._items(page) if self.shows_words else None
+        visit = Visit(View("", shape, dict if self.shows_pixels else None, items), *self.writer(example))
+        widths = self._feature_widths()
+        encoded = [4 * widths.get("vision", 0) * shape[0] * shape[1]] * self.shows_pixels
+        encoded.append(4 * widths.get("aux", 0) * len(items.tokens) if items else 0)
+        notes = ["have more OCR tokens than model.max_ocr_tokens"] * bool(items and items.overflowed)
+        answer = (visit.spoken or visit.text).answer
+        if answer and answer[-1] != (self.writer.llm or self.writer.own).end:
+            notes.append("have a target that is cut at model.max_text_tokens")
+        return Row({}, visit.view.size + visit.size, "", visit.view.size, encoded_bytes=encoded, notes=notes)
+
+    def _visit(self, sample: Sample, training: bool, page: Page, example: Example) -> Visit:
+        picture, packed = sample.row["images"][0], sample.row["images"][-1]
+        shape, frozen, cached = self._shape(page.width, page.height), self.blueprint.frozen, sample.features
+
+        def patches() -> Arrays:
+            if cached and "vision" in frozen and not example.painted:
+                return cached(picture)
+            image = paint(decode(sample.image(picture)), page, example)
+            return {"patches": inputs.patches(image, *shape, self.config["vision"]["patch_size"])}
+
+        seed = sample.seed if training and "aux" not in frozen else None
+        items = self._items(page, example.hidden, seed) if self.shows_words else None
+        read = functools.partial(cached, packed) if cached and "aux" in frozen and not example.hidden else None
+        tokens = items and hashlib.sha256(items.tokens.tobytes()).hexdigest()
+        key = fingerprint(picture, packed, example.painted, example.hidden, tokens)
+        return Visit(View(key, shape, patches if self.shows_pixels else None, items, read), *self.writer(example))
+
+    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        visits = [self.visit(one, training, functools.partial(self._visit, one, training)) for one in samples]
+        plan = self.blueprint
+        return collate(visits, budget, self.fast.shared_prefix, training and plan.contrasts, plan.frozen)
+
+    def blank(self) -> Arrays:
+        """The encoders' inputs for one page with one patch and no words."""
+        size = self.config["vision"]["patch_size"] if self.config["vision"] else 1
+        items = np.array([[0, inputs.BOUNDARY, 0, 0]] * 2)
+        return {"patches": np.zeros((1, 3 * size * size), np.uint8), "cells": inputs.cells(1, 1), "items": items}
+
+    def filler(self) -> Batch:
+        """It runs the encoders that train, as every batch does, and has zeros for the features of frozen ones."""
+        blank, plan = self.blank(), self.blueprint
+        zeros = {name: np.zeros((1, width), np.float32) for name, width in self._feature_widths().items()}
+        view = View(
+            "",
+            (1, 1),
+            (lambda: blank | zeros) if plan.sees else None,
+            Items(blank["items"], np.zeros(0, np.int64), overflowed=False) if plan.reads else None,
+            lambda: zeros,
+        )
+        text = Text([0] * (self.config["queries"] + 1), [0])
+        visit = Visit(view, text._replace(answer=[]), text) if plan.llm else Visit(view, text, None)
+        (batch,) = collate([visit], 1, False, plan.contrasts, plan.frozen)
+        return replace(batch, weights={}, members=[], tokens=0)
+
+    def build(self, placement: Placement) -> "TaskModel":
+        from raytune_vlm.tasks.document.model import CreamTaskModel
+
+        return CreamTaskModel(self, placement)
+
+    def why_not_frozen(self) -> str | None:
+        return None if self.blueprint.frozen else "the encoders train"
+
+    def encoder_key(self, precision: Precision) -> str:
+        plan, keys = self.blueprint, ("vision", "max_patches")
+        shaping = (*keys, "aux_layers", "aux_positions", "reading_order", "max_ocr_tokens")
+        settings = [self.config[key] for key in (shaping if "aux" in plan.frozen else keys)]
+        return fingerprint("cream", plan.encoders_key(), plan.frozen, settings, self.options.overflow, precision)
+
+    def pixels(self, image: bytes) -> Arrays:
+        if ("aux" if is_page(image) else "vision") not in self.blueprint.frozen:
+            return {}
+        if is_page(image):
+            return {"items": self._items(Page.unpack(image)).tokens}
+        picture = decode(image)
+        shape, size = self._shape(*picture.size), self.config["vision"]["patch_size"]
+        return {"patches": inputs.patches(picture, *shape, size), "cells": np.ascontiguousarray(inputs.cells(*shape))}
+
+    def build_encoder(self, placement: Placement) -> Callable[[Sequence[Arrays]], list[Arrays]]:
+        from raytune_vlm.tasks.document.encoder import FrozenEncoders
+
+        return FrozenEncoders(self.blueprint, placement)
+
+    def export(self, weights: str, folder: str, merge: bool) -> float:
+        from raytune_vlm.tasks.document.export import export
+
+        return export(self, weights, folder, merge)

@@ -1,0 +1,162 @@
+"""Cream's forward pass: encode each page once, decode its texts, and score at the labels."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from raytune_vlm import storage
+from raytune_vlm.models import kernels, losses, saving, tuning
+from raytune_vlm.models.loading import DTYPES, load_model
+from raytune_vlm.models.settings import LoraSettings, ModelSettings
+from raytune_vlm.tasks.document.assemble import assemble, select_lora
+from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, MODULES
+from raytune_vlm.tasks.document.contrast import contrastive_sum
+from raytune_vlm.tasks.document.generate import continue_texts
+from raytune_vlm.tasks.document.modeling_cream import additive, text_mask
+from raytune_vlm.tasks.model import Request, TaskModel
+from raytune_vlm.tasks.protocol import Batch, Placement
+
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.document.cream_task import CreamTask
+
+Tensors = dict[str, torch.Tensor]
+
+
+class CreamTaskModel(TaskModel):
+    def __init__(self, task: "CreamTask", placement: Placement) -> None:
+        super().__init__(placement)
+        self.task, self.plan, self.dtype = task, task.blueprint, DTYPES[placement.precision]
+        plan, seed = self.plan, torch.initial_seed()
+        self.llm: Any = plan.llm and load_model(plan.llm, plan.llm_settings, placement.precision, placement.device)
+        unset_hf_deepspeed_config()  # Cream is put together from whole tensors; the engine shards it afterwards
+        self.cream = assemble(plan, self.dtype, task.model.attention == "eager").requires_grad_(False)
+        torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
+        if "full" in plan.parts.values():
+            settings = ModelSettings.model_construct(name="", parts=plan.parts | {"language": "frozen"})
+            whole = LoraSettings(rank=0)
+            self.parts = tuning.apply(self.cream, tuning.select(self.cream, MODULES, settings, whole), whole)
+        self._places: torch.Tensor | None = None
+        if plan.llm:
+            self.selection = select_lora(self.llm, plan, task.lora)
+            self.parts |= tuning.apply(self.llm, self.selection, task.lora)
+            # A hook, so that whatever the model does to its logits afterwards is kept.
+            self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, given: self._chosen(*given))
+            if task.fast.fused_layers and not placement.sharded and not task.lora.dropout:
+                kernels.fuse_lora(self.llm)
+        for net in filter(None, (self.cream, self.llm)) if placement.checkpointing else ():
+            net.activation_checkpointing_enable({"use_reentrant": False})
+            net.disable_input_require_grads()
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen encoder has no dropout, so that its output is what the cache holds."""
+        super().train(mode)
+        for name in self.plan.frozen:
+            self.cream.get_submodule(name).eval()
+        return self
+
+    def forward(self, batch: Batch, request: Request) -> tuple[Tensors, list[Any]]:
+        inputs, cream = self.on_device(batch), self.cream
+        seen = read = None
+        if self.plan.sees:
+            seen = cream.bridge(self._encode("vision", inputs, request, self._see))
+        if self.plan.reads:
+            read = self._encode("aux", inputs, request, lambda given, rows: cream.read(given["items"][rows]))
+        memory = cream.join(seen, inputs.get("cells"), read, inputs.get("items"))
+        layout, logits, run = (self._through_llm if self.plan.llm else self._alone)(inputs, memory, request.predict)
+        labels = len(layout["label_ids"])
+        terms = {"text": losses.summed_loss(logits[:labels], layout["label_ids"])}
+        if "pairs" in inputs and seen is not None and read is not None:
+            row, token, patch = inputs["pairs"].unbind(1)
+            vectors = cream.contrast(torch.cat([read[row, token], seen[row, patch]]))
+            terms["contrastive"] = contrastive_sum(vectors, row * seen.shape[1] + patch)
+        if not request.predict:
+            return terms, []
+        writer = self.task.writer
+        penalty = self.task.options.repetition_penalty or (1.5 if writer.llm else 1.0)
+        first = logits[labels:].unflatten(0, layout["prompt_ends"].shape)
+        limit = self.plan.text_limit if batch.members else 1  # a filler keeps no other rank waiting
+        return terms, continue_texts(run, first, layout, writer.llm or writer.own, limit, penalty, request)
+
+    def _see(self, inputs: Tensors, rows: torch.Tensor) -> torch.Tensor:
+        return self.cream.vision(inputs["patches"], inputs["cells"][rows])
+
+    def _encode(self, name: str, inputs: Tensors, request: Request, encoder: Callable[..., Any]) -> torch.Tensor:
+        """[pages, length, width], from the cache for some pages and from the encoder for the others."""
+        states, rows = [], []
+        if name in inputs:
+            cached = inputs[name]
+            states.append(cached.view(self.dtype) if cached.dtype == torch.int16 else cached.to(self.dtype))
+            rows.append(inputs[f"{name}_cached"])
+        if f"{name}_fresh" in inputs:
+            rows.append(inputs[f"{name}_fresh"])
+            states.append(encoder(inputs, rows[-1]))
+        elif request.encode:
+            blank = {key: torch.from_numpy(array[None]).to(rows[0].device) for key, array in self.task.blank().items()}
+            encoder(blank, [0])
+        return states[0] if len(states) == 1 else torch.cat(states)[torch.cat(rows).argsort()]
+
+    def _chosen(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden if self._places is None else hidden.flatten(0, 1)[self._places][None]
+
+    def _logits(self, layout: Tensors, predict: bool, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """At the labels and then, to predict, at each prompt's end."""
+        places = torch.cat([layout["label_at"], *[layout["prompt_ends"].flatten()] * predict])
+        self._places = places if self.task.fast.label_logits else None
+        logits = compute().flatten(0, 1)
+        self._places = None
+        return logits if self.task.fast.label_logits else logits[places]
+
+    def _alone(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Any]:
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if predict else None
+
+        def run(ids: torch.Tensor, positions: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+            return self.cream.head(self._chosen(self.cream.decode(ids, positions, visible, *memory, cache)))
+
+        visible = text_mask(inputs["owners"], inputs["positions"], 0)
+        return inputs, self._logits(inputs, predict, lambda: run(inputs["ids"], inputs["positions"], visible)), run
+
+    def _through_llm(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Any]:
+        count, positions = self.plan.config["queries"], inputs["positions"]
+        visible = text_mask(inputs["owners"], positions, self.plan.text_limit)
+        hidden = self.cream.decode(inputs["ids"], positions, visible, *memory)
+        prefix = self.cream.projector(hidden[(positions < count) & (inputs["owners"] >= 0)].unflatten(0, (-1, count)))
+        own = {name.removeprefix("llm_"): tensor for name, tensor in inputs.items() if name.startswith("llm_")}
+        embed, cache = self.llm.get_input_embeddings(), DynamicCache() if predict else None
+
+        def speak(embedded: torch.Tensor, positions: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+            options = {"attention_mask": additive(visible, embedded.dtype), "cache": cache, "use_cache": predict}
+            return self.llm(inputs_embeds=embedded, position_ids=positions, **options).logits
+
+        embedded = torch.cat([prefix, embed(own["ids"][:, count:])], 1)
+        visible = text_mask(own["owners"], own["positions"], count)
+        logits = self._logits(own, predict, lambda: speak(embedded, own["positions"], visible))
+        return own, logits, lambda ids, *layout: speak(embed(ids), *layout)
+
+    def token_budget(self) -> int:
+        return 1024 if self.placement.device.type == "cpu" else 8192
+
+    def initial_weights(self) -> Tensors:
+        found = saving.match_adapter(self.plan.adapter, self.llm, self.task.lora) if self.plan.adapter else {}
+        return {f"llm.{name}": tensor for name, tensor in found.items()}
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        plan, lora = self.plan, self.task.lora
+        whole = assemble(plan, torch.float32)  # a fresh copy, because this one may be sharded
+        adapter = {}
+        for name, tensor in weights.items():
+            owner, _, inner = name.partition(".")
+            if owner == "cream":
+                whole.get_parameter(inner).data.copy_(tensor)
+            else:
+                adapter[inner] = tensor
+        if plan.llm and adapter:
+            saving.write_adapter(os.path.join(folder, ADAPTER), self.llm, adapter, self.selection, lora, plan.llm)
+            whole.config.llm_weights = ADAPTER
+        elif plan.llm and whole.config.llm_weights == MERGED:
+            storage.copy_folder(plan.llm.name, os.path.join(folder, MERGED))
+        whole.save_pretrained(folder)
+        self.task.writer.own.tokenizer.save_pretrained(folder)

@@ -1,0 +1,124 @@
+"""The one shape that every document format is read into, and its stored form."""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raytune_vlm.data.images import Picture
+from raytune_vlm.errors import RecordError
+from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
+
+MAX_ITEMS = 100_000
+MAX_CHARACTERS = 100_000
+_MAGIC = b"raytune_vlm page 1\n"  # the number is the format's version
+
+Box = Sequence[float]  # x and y of four corners, clockwise from the top left, in pixels of the upright image
+
+
+class Item(NamedTuple):
+    """A word, or a detected object and its label."""
+
+    text: str
+    box: Box
+
+
+class Question(NamedTuple):
+    text: str
+    answers: Sequence[str]  # the first is trained on, and any counts as right
+    id: str | None = None
+
+
+@dataclass
+class Page:
+    """All that is known of a page besides its pixels and its questions."""
+
+    width: int
+    height: int
+    words: list[Item] = field(default_factory=list)
+    objects: list[Item] = field(default_factory=list)
+    lines: list[list[int]] = field(default_factory=list)  # places in `words`
+    paragraphs: list[list[int]] = field(default_factory=list)
+    captions: list[str] = field(default_factory=list)
+
+    def packed(self) -> Picture:
+        """A page is kept among a shard's images: once for all its questions, and within reach of the feature cache."""
+        if len(self.words) + len(self.objects) > MAX_ITEMS:
+            raise RecordError(f"it has over {MAX_ITEMS:,} words and objects")
+        content = _MAGIC + json.dumps(vars(self)).encode()
+        return Picture(hashlib.sha256(content).hexdigest()[:32], content, self.width, self.height)
+
+    @classmethod
+    def unpack(cls, content: bytes) -> "Page":
+        values = json.loads(content.removeprefix(_MAGIC))
+        return cls(**values | {key: [Item(*item) for item in values[key]] for key in ("words", "objects")})
+
+
+def is_page(content: bytes) -> bool:
+    return content.startswith(_MAGIC)
+
+
+def clean(value: Any) -> str:
+    text = as_text(value).strip()
+    if len(text) > MAX_CHARACTERS:
+        raise RecordError(f"a text is over the limit of {MAX_CHARACTERS:,} characters")
+    if text.encode(errors="replace").decode() != text:
+        raise RecordError("its text holds half of a UTF-16 surrogate pair, which is not a character")
+    return text
+
+
+def corners(left: float, top: float, right: float, bottom: float) -> Box:
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
+def _box(value: Any) -> Box:
+    try:
+        numbers = [float(n) for part in value for n in (part if isinstance(part, list | tuple) else [part])]
+    except (TypeError, ValueError, OverflowError):
+        numbers = []
+    if isinstance(value, str) or len(numbers) not in (4, 8) or not all(map(math.isfinite, numbers)):
+        raise RecordError(f"a 'bbox' must be four [x, y] corners, or [left, top, right, bottom], not {value!r:.60}")
+    return corners(*numbers) if len(numbers) == 4 else numbers
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple) else as_list(value)
+
+
+def _items(values: Any) -> tuple[list[Item], dict[str, int]]:
+    """Those that have text, and each one's place by its `id`."""
+    items: list[Item] = []
+    places = {}
+    for at, fields in enumerate(map(Fields, listed(values))):
+        if text := clean(fields.need("text", "label")):
+            places[as_text(fields.get("id")) or str(at)] = len(items)
+            items.append(Item(text, _box(fields.need("bbox", "box"))))
+    return items, places
+
+
+def read_page(fields: Fields, picture: Picture) -> Page:
+    """From the fields of a Cream record, none of which is required."""
+    words, places = _items(fields.get("words"))
+
+    def groups(name: str) -> list[list[int]]:
+        members = [map(as_text, listed(Fields(group).need("ids"))) for group in listed(fields.get(name))]
+        return [found for ids in members if (found := sorted({places[one] for one in ids if one in places}))]
+
+    captions = list(filter(None, map(clean, listed(fields.get("captions", "caption")))))
+    objects = _items(fields.get("objects"))[0]
+    return Page(picture.width, picture.height, words, objects, groups("lines"), groups("paragraphs"), captions)
+
+
+def read_pairs(fields: Fields) -> list[Question]:
+    """A Cream record's `qa_pairs`. Pairs that ask the same are one question with several right answers."""
+    answers: dict[str, list[str]] = {}
+    ids: dict[str, str] = {}
+    for pair in listed(fields.get("qa_pairs")):
+        if not isinstance(pair, list | tuple) or not 1 <= len(pair) <= 3 or not (text := clean(pair[0])):
+            raise RecordError(f"each of its 'qa_pairs' must be [question, answer], not {pair!r:.60}")
+        _, answer, name = [*pair, None, None][:3]
+        answers.setdefault(text, []).extend(map(clean, answer if isinstance(answer, list | tuple) else [answer]))
+        ids.setdefault(text, (not ids and clean(fields.get("question_id"))) or clean(name))
+    return [Question(text, list(dict.fromkeys(filter(None, answers[text]))), ids[text] or None) for text in answers]

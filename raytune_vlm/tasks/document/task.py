@@ -1,0 +1,152 @@
+"""The `document` task: what Cream and stock models share, which is the records, the examples and the scores."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from raytune_vlm import storage
+from raytune_vlm.data.images import ImageReader, Picture
+from raytune_vlm.data.shards import Row, number
+from raytune_vlm.data.tables import Unit
+from raytune_vlm.errors import EmptyRecord, RecordError, UserError
+from raytune_vlm.models.files import find_model
+from raytune_vlm.settings import fingerprint, plug_in
+from raytune_vlm.tasks.chat.task import ChatTask
+from raytune_vlm.tasks.document import examples, scores
+from raytune_vlm.tasks.document.blueprint import is_cream
+from raytune_vlm.tasks.document.examples import Example
+from raytune_vlm.tasks.document.formats import FORMATS, find_format, ocr_files
+from raytune_vlm.tasks.document.page import Page, Question
+from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource, Mix
+from raytune_vlm.tasks.protocol import Direction, Sample, Task
+
+_READER_VERSION = 1  # raise it when the same record would give other rows
+_KINDS = {
+    "cream": "raytune_vlm.tasks.document.cream_task:CreamTask",
+    "stock": "raytune_vlm.tasks.document.stock_task:StockTask",
+}
+T = TypeVar("T")
+
+
+class DocumentTask(Task):
+    """Making one gives a CreamTask or a StockTask, by the model.
+
+    A row's `images` are the page's picture, unless pixels are not shown, and then the packed `Page`.
+    """
+
+    name = "document"
+    Options = DocumentOptions
+    Source = DocumentSource
+    Model = DocumentModel
+    schema = pa.schema(
+        [
+            ("task", pa.string()),  # these four are the example that evaluation uses
+            ("prompt", pa.string()),
+            ("references", pa.list_(pa.string())),
+            ("painted", pa.list_(pa.int32())),
+            ("question", pa.string()),  # and from these three, training draws a new one on each visit
+            ("question_answers", pa.list_(pa.string())),
+            ("mix", pa.string()),
+            ("question_id", pa.string()),
+            ("source", pa.string()),
+            *ChatTask.schema,  # for a stock model, the evaluation example's tokens
+        ]
+    )
+    metrics: Mapping[str, Direction] = {"anls": "max", "ned": "min", "exact_match": "max"}
+
+    model: DocumentModel
+    options: DocumentOptions
+    shows_pixels: bool
+    shows_words: bool
+    bare_questions: float  # where the recipe does not say
+
+    def __new__(cls, model: DocumentModel | None = None, *_: Any) -> "DocumentTask":
+        if cls is DocumentTask and model:
+            return super().__new__(plug_in("cream" if is_cream(find_model(model)) else "stock", _KINDS, "model"))
+        return super().__new__(cls)
+
+    @abstractmethod
+    def rows_key(self, source: DocumentSource) -> str:
+        """Changes with anything about the model that would change `row`."""
+
+    @abstractmethod
+    def row(self, picture: Picture, page: Page, example: Example) -> Row:
+        """An example's size, features' sizes and any columns of the model's own. Raises RecordError if too long."""
+
+    def reader_key(self, source: DocumentSource) -> str:
+        own = None if source.format in FORMATS else inspect.getmodule(plug_in(source.format, FORMATS, "format"))
+        shown = self.shows_pixels, self.shows_words, self.options.objects
+        return fingerprint(_READER_VERSION, self.rows_key(source), shown, source.name, own and inspect.getsource(own))
+
+    def units(self, source: DocumentSource, labelled: bool) -> Iterator[Unit]:
+        return find_format(source.format).units(source, labelled)
+
+    def read(self, record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
+        name, picture, page, asked = find_format(source.format).read(record, source, images, labelled)
+        if not self.options.objects:
+            page.objects = []
+        asked = asked if source.tasks.keys() & {"qa", "question"} else []
+        questions: list[Question | None] = [question for question in asked if question.answers or not labelled]
+        packed, mix = page.packed(), source.model_dump_json(include=set(Mix.model_fields), exclude_defaults=True)
+        notes = {
+            "have no OCR words": self.shows_words and not page.words,
+            "may be `highlighted` on an image that is not shown": "highlighted" in source.tasks
+            and not self.shows_pixels,
+        }
+        rows = []
+        for question in questions or [None]:
+            rng = np.random.RandomState(number(fingerprint(picture.key, question and question.text)) % 2**32)
+            if not (example := examples.fixed(page, question, source, rng, labelled)):
+                raise EmptyRecord(f"{name or 'it'} has nothing for {', '.join(source.tasks)}: {_contents(page, asked)}")
+            row = self.row(picture, page, example)
+            row.columns |= example.columns() | {"mix": mix, "source": source.name}
+            if question:
+                row.columns |= dict(zip(("question", "question_answers", "question_id"), question, strict=True))
+            row.images = [picture] * self.shows_pixels + [packed]
+            row.id, row.group, row.links = name or None, picture.key, [picture.key]
+            row.notes = [*row.notes, *(note for note, applies in notes.items() if applies)]
+            rows.append(row)
+        skipped = len(asked) - len(questions)
+        rows[0].notes = [*rows[0].notes, *["left out, as questions without an answer"] * skipped]
+        return rows
+
+    def visit(self, sample: Sample, training: bool, make: Callable[[Page, Example], T]) -> T:
+        """`make` of this visit's example. If that is too long, the one that was checked on reading takes its place."""
+        row = sample.row
+        page = Page.unpack(sample.image(row["images"][-1]))
+        if training:
+            question = Question(row["question"], row["question_answers"]) if row["question"] else None
+            bare = self.bare_questions if self.options.bare_questions is None else self.options.bare_questions
+            mix, rng = Mix.model_validate_json(row["mix"]), np.random.RandomState(sample.seed)
+            with suppress(RecordError):
+                return make(page, examples.draw(page, question, mix, rng, bare))
+        return make(page, Example.of(row))
+
+    def question(self, prompt: str, images: Sequence[str], like: DocumentSource | None) -> tuple[dict[str, Any], str]:
+        if len(images) != 1:
+            raise UserError("a question is about one page: give one --image")
+        beside = ocr_files(images[0], storage.parent(images[0]))
+        if self.shows_words and not any(map(storage.exists, beside)):
+            raise UserError(f"put Tesseract's TSV for the image at {beside[0]}, or add document.inputs=pixels")
+        return {"question": prompt, "image": images[0]}, "docvqa"
+
+    def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        target, *others = row["references"] or [None]
+        about = {"also_right": others, "question_id": row["question_id"], "source": row["source"]}
+        return {"target": target, "prompt": row["prompt"], **{key: value for key, value in about.items() if value}}
+
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        return scores.score(predictions)
+
+    def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
+        return scores.submission(predictions)
+
+
+def _contents(page: Page, asked: Sequence[Question]) -> str:
+    answered = sum(bool(question.answers) for question in asked)
+    return f"{answered} answered question(s), {len(page.captions)} caption(s) and {len(page.words)} word(s)"
