@@ -80,24 +80,27 @@ def _vision_weights(files: ModelFiles, max_patches: int) -> Weights:
     """The checkpoint's own normalisation goes into the patch map, and its position grid into rows and columns."""
     if files.config["model_type"] == "dinov2":
         vit = _load(transformers.Dinov2Model, files)
-        convolution, places = vit.embeddings.patch_embeddings.projection, vit.embeddings.position_embeddings[0, 1:]
+        convolution, table = vit.embeddings.patch_embeddings.projection, vit.embeddings.position_embeddings[0]
+        first = vit.embeddings.cls_token[0]
         weights = _under("vision.stack.layers", vit.encoder.layer) | _under("vision.stack.norm", vit.layernorm)
     else:
         vit = _load(transformers.CLIPVisionModel, files)
-        convolution, places = vit.embeddings.patch_embedding, vit.embeddings.position_embedding.weight[1:]
+        convolution, table = vit.embeddings.patch_embedding, vit.embeddings.position_embedding.weight
+        first = vit.embeddings.class_embedding[None]
         weights = _under("vision.stack.layers", vit.encoder.layers) | _under("vision.stack.norm", vit.post_layernorm)
         weights |= _under("vision.norm", vit.pre_layrnorm)
     processor = storage.read_json(storage.join(files.folder(weights=False), "preprocessor_config.json")) or {}
     mean, deviation = (torch.tensor(processor.get(key, 0.5)) for key in ("image_mean", "image_std"))
     kernel = convolution.weight.permute(0, 2, 3, 1) / deviation  # [width, y, x, channel]
     bias = (kernel * (0.5 - mean)).sum((1, 2, 3)) + (0 if convolution.bias is None else convolution.bias)
-    square = places.unflatten(0, (math.isqrt(len(places)), -1))
+    square = table[1:].unflatten(0, (math.isqrt(len(table) - 1), -1))
     span = min(2 * math.isqrt(max_patches), GRID)  # enough for pages up to four times as long as wide
     index = (torch.arange(GRID + 1) - 1).clamp(0, span - 1)
     return weights | {
+        "vision.first.weight": first + table[0],
         "vision.patches.weight": kernel.flatten(1) / 2,
         "vision.cells.rows.weight": _stretched(square.mean(1), span)[index] + bias,
-        "vision.cells.columns.weight": _stretched(square.mean(0) - places.mean(0), span)[index],
+        "vision.cells.columns.weight": _stretched(square.mean(0) - square.mean((0, 1)), span)[index],
     }
 
 

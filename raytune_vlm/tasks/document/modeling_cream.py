@@ -96,6 +96,7 @@ class VisionEncoder(nn.Module):
         width, eps = config.hidden_size, config.layer_norm_eps
         self.patches = nn.Linear(3 * config.patch_size**2, width, bias=False)
         self.cells = Cells(width)
+        self.first = nn.Embedding(1, width)  # the class token: pretrained layers go astray without it
         self.norm = nn.LayerNorm(width, eps) if config.model_type == "clip_vision_model" else nn.Identity()
         layers = [_VISION_LAYERS[config.model_type](config) for _ in range(config.num_hidden_layers)]
         self.stack = Stack(layers, nn.LayerNorm(width, eps))
@@ -104,7 +105,8 @@ class VisionEncoder(nn.Module):
         """`patches` is [pages, patches, size * size * 3] bytes, and `cells` [pages, patches, 2], 0 where it pads."""
         where = self.cells(cells)
         hidden = self.patches((patches / 127.5 - 1).to(where.dtype)) + where
-        return self.stack(self.norm(hidden), cells[:, None, :, 0] > 0)
+        hidden = torch.cat([self.first(torch.zeros_like(cells[:, :1, 0])), hidden], 1)
+        return self.stack(self.norm(hidden), nn.functional.pad(cells[:, None, :, 0], (1, 0), value=1) > 0)[:, 1:]
 
 
 class AuxEncoder(nn.Module):
