@@ -1,6 +1,7 @@
 """Fills a Cream with weights: from public checkpoints or a saved Cream, and new ones for what those lack."""
 
 import math
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -55,7 +56,10 @@ def check_llm(plan: Blueprint, lora: LoraSettings) -> None:
 
 
 def _load(kind: Any, files: ModelFiles) -> Any:
-    return kind.from_pretrained(files.folder(weights=True), dtype=torch.float32, use_safetensors=True)
+    try:
+        return kind.from_pretrained(files.folder(weights=True), dtype=torch.float32, weights_only=True)
+    except UnpicklingError:
+        raise UserError(f"model: {files.name} has pickled weights with more than tensors in them") from None
 
 
 def _under(prefix: str, module: Any) -> Weights:

@@ -103,10 +103,10 @@ class CreamTask(DocumentTask):
     def _shape(self, width: int, height: int) -> tuple[int, int]:
         return inputs.grid(width, height, self.config["max_patches"])
 
-    def _items(self, page: Page, hidden: Sequence[int] = (), seed: Sequence[int] | None = None) -> Items:
+    def _items(self, page: Page, hidden: Sequence[int] = (), seed: Sequence[int] = ()) -> Items:
         """Without a seed, a page is always thinned alike."""
-        steady = [number(" ".join(word.text for word in page.words)) % 2**32]
-        rng = np.random.RandomState([*(seed or steady), 1]) if self.options.overflow == "thin" else None
+        own = number(" ".join(word.text for word in page.words)) % 2**32
+        rng = np.random.RandomState([*seed, own]) if self.options.overflow == "thin" else None
         shape = self._shape(page.width, page.height)
         return inputs.items(page, self.writer.own, shape, self.config["max_ocr_tokens"], hidden, rng)
 
@@ -132,7 +132,8 @@ class CreamTask(DocumentTask):
             image = paint(decode(sample.image(picture)), page, example)
             return {"patches": inputs.patches(image, *shape, self.config["vision"]["patch_size"])}
 
-        seed = sample.seed if training and "aux" not in frozen else None
+        # A page's samples in one step are thinned alike, so that they can share its encoding.
+        seed = (*sample.seed[:3], sample.step) if training and "aux" not in frozen else ()
         items = self._items(page, example.hidden, seed) if self.shows_words else None
         read = functools.partial(cached, packed) if cached and "aux" in frozen and not example.hidden else None
         tokens = items and hashlib.sha256(items.tokens.tobytes()).hexdigest()
