@@ -76,9 +76,10 @@ def predict(
     image: Annotated[list[str] | None, typer.Option(help="An image for the prompt; may be repeated.")] = None,
     split: Annotated[str | None, typer.Option(help="Default: test if the recipe has it, else validation.")] = None,
     output: Annotated[str | None, typer.Option(help="A JSONL file to write. Default: standard output.")] = None,
+    submission: Annotated[str | None, typer.Option(help="A JSON file to write for the task's leaderboard.")] = None,
 ) -> None:
     """Predict for a split, which needs no answers, or for one prompt."""
-    api.predict(run, overrides or (), prompt=prompt, images=image or (), split=split, output=output, echo=True)
+    api.predict(run, overrides or (), prompt, image or (), split, output, echo=True, submission=submission)
 
 
 @app.command()

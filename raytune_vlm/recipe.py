@@ -25,7 +25,7 @@ from raytune_vlm.training.schedule import shares_of
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
 
 _SECRET = re.compile(r"(^|_)(token|password|secret|api_key)$", re.IGNORECASE)
-_PATH = re.compile(r"output|data\.cache|model\.(name|init_from)|data\.\w+\.\d+\.(path|images)")
+_PATH = re.compile(r"output|data\.cache|model\.(name|init_from|vision|llm)|data\.\w+\.\d+\.(path|images|ocr)")
 _NOT_IDENTITY = re.compile(
     rf"({_PATH.pattern}|scale|tracking|model\.revision|tune\.(trials|concurrency|time_limit))(\.|$)"
 )

@@ -231,18 +231,23 @@ def test_a_pages_questions_share_one_encoding_even_when_it_is_thinned(setup, tra
 
 def test_two_ranks_change_no_result(setup, trained, tmp_path):
     # One sample a step leaves a rank with a filler, and the other with a painted page or a cached one.
-    lonely = ["train.global_batch_size=1", "train.max_steps=5", "document.contrastive=0.5", "data.validation=[]"]
+    lonely = ["train.global_batch_size=1", "train.max_steps=4", "document.contrastive=0.5", "eval.max_samples=1"]
     jobs = {
-        "frozen": (setup("frozen"), ["scale.zero=3", "scale.micro_batch_tokens=100"]),
-        "llama": (setup("llama"), ["scale.zero=3"]),
-        "lonely": (setup("cream", *lonely), ["scale.zero=2"]),
+        "frozen": (setup("frozen", *lonely), "scale.zero=3"),
+        "cream": (setup("cream", *lonely), "scale.zero=2"),
+        "llama": (setup("llama"), "scale.zero=3"),
     }
-    on_two_ranks(tmp_path, [(recipe, [*more, f"output={tmp_path / n}"], None) for n, (recipe, more) in jobs.items()])
-    for name in ("frozen", "llama"):
-        assert_same(read_run(tmp_path / name), trained(name))
-    torch.testing.assert_close(
-        saved(read_run(tmp_path / "lonely")), saved(fit(jobs["lonely"][0])), atol=3e-5, rtol=1e-3
+    on_two_ranks(tmp_path, [(recipe, [zero, f"output={tmp_path / n}"], None) for n, (recipe, zero) in jobs.items()])
+    for name, (recipe, _) in jobs.items():
+        assert_same(read_run(tmp_path / name), trained(name) if name == "llama" else fit(recipe))
+
+
+def test_a_quantised_language_model_trains_in_bf16_on_cached_features(setup):
+    exact, rough = (
+        fit(setup("llama", FROZEN, "train.max_steps=2", *more))
+        for more in ([], ["model.quantization=nf4", "train.precision=bf16"])
     )
+    assert rough.curve() == approx(exact.curve(), rel=0.05) and rough.curve() != exact.curve()
 
 
 @pytest.mark.parametrize(

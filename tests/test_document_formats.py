@@ -119,6 +119,7 @@ BOXES = "0,0,90,0,90,10,0,10,NO.5, ELM\n10,20,50,20,50,30,10,30,9.00\n"
         BOXES,
         "\ufeff" + BOXES.replace("\n", "\r\n\r\n"),
         '0;0;90;0;90;10;0;10;"NO.5, ELM"\n;;;;;;;;\n10; 20; 50; 20; 50; 30; 10; 30; 9.00',
+        BOXES.replace(",", "\t"),
         "Receipt 1\n\nx1,y1,x2,y2,x3,y3,x4,y4,text\n" + BOXES,
     ],
 )
@@ -134,6 +135,8 @@ def test_sroie_lines_become_words_and_keys_become_questions(read, tmp_path, boxe
     assert row["page"].words[:2] == [Item("NO.5,", corners(0, 0, 50, 10)), Item("ELM", corners(60, 0, 90, 10))]
     (tmp_path / "box/a.csv").write_text(BOXES + "1,2,3,oops")
     assert "a.csv: line 3 is not eight coordinates" in read(tmp_path, "sroie")[1][0]
+    (tmp_path / "box/a.csv").write_text(2 * BOXES.replace("9.00", "9.00,"))
+    assert "as a spreadsheet saves them" in read(tmp_path, "sroie")[1][0]
 
 
 def as_csv(text):
@@ -174,7 +177,8 @@ def test_docvqa_takes_words_from_tesseract_scaled_to_the_image(read, docvqa, tex
     [
         (TSV.replace("400\t200", "200\t400"), "as a viewer shows it"),
         (TSV.replace("5\t1\t2", "5\t2\t2"), "holds 2 pages"),
-        (TSV.replace("\t120\t", "\tnan\t"), "line 5 lacks a number"),
+        (TSV.replace("\t120\t", "\tnan\t"), "line 5: `left` must be a whole number"),
+        (TSV.replace("\t120\t", "\t1.200\t"), "not '1.200'"),
         ("Total 4,20", "not Tesseract's TSV"),
     ],
 )

@@ -84,14 +84,18 @@ def predict(
     split: str | None = None,
     output: str | None = None,
     echo: bool = False,
+    submission: str | None = None,
 ) -> list[dict[str, Any]]:
     """Predict for a split, which needs no answers, or for one prompt and its images.
 
     Each result has `id`, `prediction` and `target`. They go to the JSONL file `output`, or with `echo` are printed.
+    `submission` is a JSON file to write in the form that the task's public benchmark takes.
     """
     recipe = _recipe_of(run, overrides)
     if (images and prompt is None) or (split and prompt is not None):
         raise UserError("give --prompt with any --image, or a --split, but not both")
+    if submission and recipe.make_task().submission([]) is None:
+        raise UserError(f"--submission: the task '{recipe.task}' has no submission format")
     with quiet(to_stderr=True) as (terminal, _), Runtime(recipe.scale) as runtime:
         if prompt is None:
             ready = Preparation(recipe, runtime, terminal)
@@ -103,6 +107,9 @@ def predict(
         if output:
             storage.write_lines(absolute(output), predictions)
             terminal.say(f"{len(predictions)} prediction(s) are in {output}")
-    for one in predictions if echo and not output else ():
+        if submission:
+            storage.write_json(absolute(submission), recipe.make_task().submission(predictions))
+            terminal.say(f"The submission is in {submission}")
+    for one in predictions if echo and not (output or submission) else ():
         print(json.dumps(one, ensure_ascii=False) if prompt is None else one["prediction"], file=sys.stdout)
     return predictions

@@ -148,6 +148,10 @@ class Task(ABC):
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """The metrics of all of a split's predictions."""
 
+    def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
+        """The JSON value that the task's public benchmark takes, or None if it has none."""
+        return None
+
     def why_not_frozen(self) -> str | None:
         """Why image features cannot be cached, or None where they can."""
         return "the task has no frozen encoder"

@@ -60,7 +60,8 @@ class CreamTaskModel(TaskModel):
 
     def forward(self, batch: Batch, request: Request) -> tuple[Tensors, list[Any]]:
         inputs, cream = self.on_device(batch), self.cream
-        seen = read = None
+        seen: Any = None
+        read: Any = None
         if self.plan.sees:
             seen = cream.bridge(self._encode("vision", inputs, request, self._see))
         if self.plan.reads:
@@ -69,7 +70,7 @@ class CreamTaskModel(TaskModel):
         layout, logits, run = (self._through_llm if self.plan.llm else self._alone)(inputs, memory, request.predict)
         labels = len(layout["label_ids"])
         terms = {"text": losses.summed_loss(logits[:labels], layout["label_ids"])}
-        if "pairs" in inputs and seen is not None and read is not None:
+        if self.training and self.plan.contrasts:  # not by the batch, or a filler would put its rank out of step
             row, token, patch = inputs["pairs"].unbind(1)
             vectors = cream.contrast(torch.cat([read[row, token], seen[row, patch]]))
             terms["contrastive"] = contrastive_sum(vectors, row * seen.shape[1] + patch)

@@ -1,7 +1,6 @@
 """Reads OCR files into a page: Tesseract's TSV, and SROIE's boxes."""
 
 import csv
-import math
 import re
 
 from raytune_vlm.data.tables import field_name
@@ -11,7 +10,9 @@ from raytune_vlm.tasks.document.page import Item, Page, clean, corners
 _NUMBERS = ("level", "page_num", "block_num", "par_num", "line_num", "left", "top", "width", "height")
 _PAGE_LEVEL, _WORD_LEVEL = 1, 5
 _SEPARATORS = "\t,;|"
+_WHOLE = re.compile(r" *-?\d{1,9}(\.0)? *")
 _COORDINATE = r' *"?(-?\d{1,9}(?:\.\d+)?)"? *'
+_QUOTED = r'"([^"]|"")*"'
 _BOX_ROW = re.compile(rf"{_COORDINATE}([{_SEPARATORS}])" + rf"{_COORDINATE}\2" * 7 + "(.*)")
 
 
@@ -22,7 +23,10 @@ def _lines(text: str) -> list[tuple[int, str]]:
 
 
 def _cells(line: str, separator: str, quoted: bool) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if quoted else line.split(separator)
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if quoted else line.split(separator)
+    except csv.Error as error:
+        raise RecordError(f"a line cannot be split into cells: {error}") from None
 
 
 def _table(text: str) -> list[tuple[int, dict[str, str]]]:
@@ -47,12 +51,10 @@ def add_tesseract(page: Page, text: str) -> None:
     pages = set()
     across = down = 1.0
     for number, row in _table(text):
-        try:
-            level, sheet, block, paragraph, line, *box = values = [float(row[name]) for name in _NUMBERS]
-        except (KeyError, ValueError):
-            values = [math.nan]
-        if not all(map(math.isfinite, values)):
-            raise RecordError(f"line {number} lacks a number in one of the columns {', '.join(_NUMBERS)}")
+        for name in _NUMBERS:
+            if not _WHOLE.fullmatch(row.get(name, "")):
+                raise RecordError(f"line {number}: `{name}` must be a whole number, not {row.get(name, '')!r:.20}")
+        level, sheet, block, paragraph, line, *box = (float(row[name]) for name in _NUMBERS)
         pages.add(sheet)
         if level == _PAGE_LEVEL and min(box[2:]) > 0:
             across, down = page.width / box[2], page.height / box[3]
@@ -74,19 +76,26 @@ def add_tesseract(page: Page, text: str) -> None:
     page.lines, page.paragraphs = list(lines.values()), list(paragraphs.values())
 
 
-def add_sroie(page: Page, text: str) -> None:
-    """A row is a line of print. Each of its words gets the share of the box that its characters take up."""
+def _boxes(text: str) -> list[tuple[list[float], str]]:
+    """Each row's coordinates and text. SROIE leaves the commas in a text unquoted, so it may span several cells."""
     rows = _lines(text)
     # A title or a header has few numbers; a damaged first row has many, and must not pass for one.
-    top_row = next((at for at, (_, row) in enumerate(rows[:20]) if len(re.findall(r"\b\d+\b", row)) > 5), 0)
-    for number, row in rows[top_row:]:
+    top = next((at for at, (_, row) in enumerate(rows[:20]) if len(re.findall(r"\b\d+\b", row)) > 5), 0)
+    found = []
+    for number, row in rows[top:]:
         if not (match := _BOX_ROW.fullmatch(row)):
             raise RecordError(f"line {number} is not eight coordinates and a text: {row!r:.60}")
-        first, _, *rest, said = match.groups()
-        if re.fullmatch(r'"([^"]|"")*"', said := said.strip()):
-            said = said[1:-1].replace('""', '"')
-        said = clean(said)
-        x1, y1, x2, y2, x3, y3, x4, y4 = map(float, (first, *rest))
+        first, separator, *rest, said = match.groups()
+        quoted = bool(re.fullmatch(rf"{_QUOTED}(\{separator}{_QUOTED})*", said := clean(said)))
+        found.append(([float(n) for n in (first, *rest)], _cells(said, separator, quoted)))
+    if len(found) > 3 and all(cells[1:] for _, cells in found) and not all(cells[-1] for _, cells in found):
+        raise RecordError("its rows end in empty cells, as a spreadsheet saves them; put each text in the ninth alone")
+    return [(box, ",".join(cells).strip()) for box, cells in found]
+
+
+def add_sroie(page: Page, text: str) -> None:
+    """A row is a line of print. Each of its words gets the share of the box that its characters take up."""
+    for (x1, y1, x2, y2, x3, y3, x4, y4), said in _boxes(text):
         before = len(page.words)
         for word in re.finditer(r"\S+", said):
             start, stop = word.start() / len(said), word.end() / len(said)
