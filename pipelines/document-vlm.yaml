@@ -10,7 +10,7 @@ document:
 data:
   train:
     # [{"questionId": 1, "question": "Amount due?", "answers": ["42", "$42"], "image": "documents/a.png"}]
-    # The folder `ocr` has a.tsv, from: tesseract documents/a.png ocr/a tsv
+    # The folder `ocr` has documents/a.tsv, from: tesseract documents/a.png ocr/documents/a tsv
     - {path: data/train.json, format: docvqa, ocr: data/ocr}
   validation_share: 0.1 # of the pages, each with all its questions
 train:

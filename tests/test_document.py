@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import raytune_vlm
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.errors import RecordError, RunError, UserError
-from raytune_vlm.jobs.evaluate import trained_recipe
+from raytune_vlm.jobs.evaluate import _rehearse_submission, trained_recipe
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.chat.conversation import Fields
 from raytune_vlm.tasks.document import inputs
@@ -237,7 +237,11 @@ def test_two_ranks_change_no_result(setup, trained, tmp_path):
         "cream": (setup("cream", *lonely), "scale.zero=2"),
         "llama": (setup("llama"), "scale.zero=3"),
     }
-    on_two_ranks(tmp_path, [(recipe, [zero, f"output={tmp_path / n}"], None) for n, (recipe, zero) in jobs.items()])
+    # Or DeepSpeed would keep such small weights whole, and never notice ranks that call different modules.
+    gather = "scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"
+    on_two_ranks(
+        tmp_path, [(recipe, [zero, gather, f"output={tmp_path / n}"], None) for n, (recipe, zero) in jobs.items()]
+    )
     for name, (recipe, _) in jobs.items():
         assert_same(read_run(tmp_path / name), trained(name) if name == "llama" else fit(recipe))
 
@@ -348,10 +352,26 @@ def test_a_language_model_can_join_a_trained_cream(setup, trained):
     assert (len(before["decoder.positions.weight"]), len(after["decoder.positions.weight"])) == (96, 123)
 
 
+def test_a_place_on_the_page_keeps_its_embedding_when_the_patch_budget_changes(trained):
+    recipe = trained_recipe(trained("cream").folder)[0]
+    coarse, fine = (
+        assemble(load_recipe(recipe, [f"model.max_patches={n}"]).make_task().blueprint, torch.float32)
+        for n in (12, 108)
+    )
+    for name in ("vision.cells.rows.weight", "aux.cells.columns.weight"):  # row 2 of 4 has its centre in row 5 of 12
+        torch.testing.assert_close(fine.get_parameter(name)[[0, 2, 5, 11]], coarse.get_parameter(name)[[0, 1, 2, 4]])
+
+
+def test_a_submission_without_ids_is_refused_before_anything_is_predicted(setup):
+    recipe = setup("cream", "data.validation.0.tasks=caption")
+    with pytest.raises(UserError, match="each question's own id"):
+        _rehearse_submission(ready_for(recipe), "validation")
+
+
 def test_one_question_reads_the_ocr_beside_its_image(trained, tmp_path):
     folder, image = trained("cream").folder, tmp_path / "scan.png"
     Image.new("RGB", (200, 100), "white").save(image)
-    with pytest.raises(UserError, match=r"scan\.tsv, or add document\.inputs=pixels"):
+    with pytest.raises(UserError, match=r"scan\.tsv, or an empty file"):
         raytune_vlm.predict(folder, prompt="what?", images=[image])
     (tmp_path / "scan.tsv").write_text(tiny_documents.TSV)
     (answer,) = raytune_vlm.predict(folder, prompt="what?", images=[image])

@@ -17,7 +17,7 @@ from PIL import Image
 from pytest import approx
 
 from raytune_vlm.data.shards import ShardImages, read_rows
-from raytune_vlm.errors import UserError
+from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.tasks.chat.conversation import Fields
 from raytune_vlm.tasks.document import examples, inputs, scores
 from raytune_vlm.tasks.document.page import Item, Page, Question, corners, read_page
@@ -146,8 +146,8 @@ def as_csv(text):
 
 @pytest.fixture
 def docvqa(tmp_path):
-    for folder in ("documents", "ocr"):
-        (tmp_path / folder).mkdir()
+    for folder in ("documents", "ocr/documents"):
+        (tmp_path / folder).mkdir(parents=True)
     for name, shade in (("a", "white"), ("b", "grey")):
         Image.new("RGB", (200, 100), shade).save(tmp_path / f"documents/{name}.png")
     data = [
@@ -163,7 +163,10 @@ def docvqa(tmp_path):
     "text", [TSV, "\ufeffA scan\r\n" + TSV.replace("\n", "\r\n").replace("left", "Left"), as_csv(TSV)]
 )
 def test_docvqa_takes_words_from_tesseract_scaled_to_the_image(read, docvqa, text):
-    (docvqa.parent / "ocr/a.tsv").write_bytes(text.encode())
+    (docvqa.parent / "ocr/documents/a.tsv").write_bytes(text.encode())
+    (docvqa.parent / "ocr/b.tsv").write_text(TSV)  # another folder's b.png
+    assert "no OCR file" in read(docvqa, "docvqa", ocr=str(docvqa.parent / "ocr"))[1][0]
+    (docvqa.parent / "ocr/documents/b.tsv").touch()
     (first, second), reasons = read(docvqa, "docvqa", ocr=str(docvqa.parent / "ocr"))
     assert (first["id"], first["references"], second["page"].words) == ("7", ["4,20", "4.20"], [])
     assert [word.text for word in first["page"].words] == ['"Total', "4,20", "paid", "Café"]
@@ -186,6 +189,22 @@ def test_ocr_that_appears_later_is_read_and_a_wrong_one_is_rejected(read, docvqa
     assert len(read(docvqa, "docvqa", labelled=False)[0]) == 3
     (docvqa.parent / "documents/b.png.tsv").write_text(text)
     assert reason in read(docvqa, "docvqa")[1][0]
+
+
+def test_a_table_from_pandas_gives_lists_of_answers_and_the_official_ids(read, docvqa):
+    cells = ["['42', \"it's\"]", "['42' \"it's\"]", '["42", "it\'s"]', "[sic]"]
+    rows = [[at, 70 + at, "Total?", "documents/a.png", cell, '["no", "boxes"]'] for at, cell in enumerate(cells)]
+    with (file := docvqa.with_suffix(".csv")).open("w", newline="") as stream:
+        csv.writer(stream).writerows([["id", "questionId", "question", "image", "answers", "words"], *rows])
+    rows, _ = read(file, "docvqa")
+    assert [row["references"] for row in rows] == [["42", "it's"]] * 3 + [["[sic]"]]
+    assert [row["question_id"] for row in rows] == ["70", "71", "72", "73"]
+
+
+@pytest.mark.parametrize(("box", "reason"), [([50, 70, 9, 4], "left, top, right"), ([0.1, 0.2, 0.3, 0.4], "in pixels")])
+def test_boxes_in_another_convention_are_rejected(box, reason):
+    with pytest.raises(RecordError, match=reason):
+        read_page(Fields({"words": [{"text": "a", "bbox": box}]}), Image.new("RGB", (60, 80)))
 
 
 def invoices(fields):
@@ -234,7 +253,7 @@ def test_tasks_come_in_their_shares_with_the_right_targets():
 
 @pytest.mark.parametrize("level", ["word", "phrase", "line"])
 def test_selections_keep_to_their_level_and_size(level):
-    drawn = draws(100, tasks="masked", masked={"levels": {level: 1}, "words": [3, 30]})
+    drawn = draws(100, tasks="masked", masked={"levels": {level: 1}, "words": {level: [3, 30]}})
     assert {len(one.painted) for one in drawn} == ({4} if level == "line" else set(range(3, 13)))  # 40% of 32 words
     assert all(one.answers == (" ".join(PAGE.words[at].text for at in sorted(one.hidden)),) for one in drawn)
     assert all(one.painted[-1] - one.painted[0] < len(one.painted) for one in drawn) == (level != "word")

@@ -8,6 +8,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
+from raytune_vlm.data.shards import read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.answer import Answerer
 from raytune_vlm.jobs.prepare import SPLITS, Preparation
@@ -60,6 +61,13 @@ def _read_split(ready: Preparation, split: str, labelled: bool) -> None:
     ready.runtime.require_room()
 
 
+def _rehearse_submission(ready: Preparation, split: str) -> None:
+    """With blank answers, so that what is wrong with the records is said before any is predicted."""
+    tables = (read_rows(shard.uri).take(shard.rows()) for one in ready.sets[split] for shard in one.shards)
+    rows = (row for table in tables for row in table.to_pylist())
+    ready.task.submission([{"id": row["id"], "prediction": "", **ready.task.reference(row)} for row in rows])
+
+
 def evaluate(
     run: RecipeLike, overrides: Iterable[str] = (), split: str = "validation", output: str | None = None
 ) -> dict[str, float]:
@@ -101,6 +109,8 @@ def predict(
             ready = Preparation(recipe, runtime, terminal)
             split = split or ("test" if recipe.data.test else "validation")
             _read_split(ready, split, labelled=False)
+            if submission:
+                _rehearse_submission(ready, split)
             predictions = score_split(ready, split, generate=True).in_order()
         else:
             predictions = [Answerer(recipe)(prompt, images)]

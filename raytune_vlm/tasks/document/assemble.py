@@ -70,6 +70,17 @@ def _stretched(table: torch.Tensor, length: int) -> torch.Tensor:
     return interpolate(table.T[None], length, mode="linear", align_corners=True)[0].T
 
 
+def _saved_weights(files: ModelFiles, max_patches: int) -> Weights:
+    """With another patch budget, a place on the page has another row and column, so those tables are resampled."""
+    weights = _load(CreamModel, files).state_dict()
+    old = ((torch.arange(GRID) + 0.5) * math.sqrt(files.config["max_patches"] / max_patches) + 0.5).clamp(1, GRID)
+    for name, table in weights.items() if max_patches != files.config["max_patches"] else ():
+        if ".cells." in name:
+            between = table[old.floor().long()].lerp(table[old.ceil().long()], old.frac()[:, None])
+            weights[name] = torch.cat([table[:1], between])
+    return weights
+
+
 def _text_weights(files: ModelFiles) -> Weights:
     bart = _load(transformers.AutoModel, files)
     weights = {"embeddings.weight": bart.decoder.embed_tokens.weight}
@@ -123,7 +134,7 @@ def assemble(plan: Blueprint, dtype: torch.dtype, eager: bool = False) -> CreamM
     config = CreamConfig(**plan.config, attn_implementation="eager" if eager else "sdpa")
     if plan.llm:
         config.llm_width = loading.load_skeleton(plan.llm, plan.llm_settings).get_input_embeddings().embedding_dim
-    weights = _load(CreamModel, plan.text).state_dict() if plan.saved else _text_weights(plan.text)
+    weights = _saved_weights(plan.text, config.max_patches) if plan.saved else _text_weights(plan.text)
     if plan.vision:
         weights |= _vision_weights(plan.vision, config.max_patches)
     with torch.device("meta"):

@@ -53,7 +53,7 @@ def _depth(key: str, wanted: int | None, available: int) -> int:
 class Blueprint:
     def __init__(self, model: DocumentModel, options: DocumentOptions) -> None:
         if earlier_weights(model)[0]:
-            raise UserError("model.init_from: Cream starts from a run of Cream, not from an adapter")
+            raise UserError("model.init_from: it takes a run of Cream; give a saved Cream as model.name")
         self.text = find_model(model)
         self.saved = self.text.config["model_type"] == MODEL_TYPE
         self.vision: ModelFiles | None = None
@@ -63,7 +63,8 @@ class Blueprint:
         if model.queries and not self.llm:
             raise UserError("model.queries needs model.llm")
         self.config["queries"] = (self.config["queries"] or model.queries or 224) if self.llm else 0
-        self.config |= {"llm": self.llm and self.llm.name, "llm_revision": self.llm and self.llm.commit}
+        if self.llm and self.config.get("llm_weights") != MERGED:
+            self.config |= {"llm": self.llm.name, "llm_revision": self.llm.commit}
         needed = {"aux": self.config["max_ocr_tokens"], "decoder": self.text_limit}
         self.config |= {f"{k}_positions": max(self.config[f"{k}_positions"], n) for k, n in needed.items()}
         self.sees = bool(self.config["vision"]) and options.inputs != "ocr"
@@ -118,6 +119,8 @@ class Blueprint:
         extra = self.config.get("llm_weights")
         if extra and (self.text.commit or not storage.is_folder(storage.join(self.text.name, extra))):
             raise UserError(f"model.name: {self.text.name} must be a folder that holds its `{extra}` subfolder")
+        if extra == MERGED and model.llm not in (None, self.config["llm"]):
+            raise UserError(f"model.llm: the saved Cream holds its own language model, a merge of {self.config['llm']}")
         name = merged if extra == MERGED else model.llm or self.config.get("llm")
         keys = {"trust_remote_code", "attention", "quantization", "double_quantization", "freeze_layers"}
         revision = self.config.get("llm_revision") if name == self.config.get("llm") else None

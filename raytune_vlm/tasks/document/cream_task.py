@@ -78,8 +78,12 @@ class CreamTask(DocumentTask):
             from raytune_vlm.tasks.document.assemble import check_llm
 
             check_llm(plan, self.lora)
-        idle = self.options.contrastive and not plan.contrasts
-        return ["The contrastive loss is off: it needs both pixels and OCR."] if idle else []
+        notes = []
+        if self.options.contrastive and not plan.contrasts:
+            notes.append("The contrastive loss is off: it needs both pixels and OCR.")
+        if plan.adapter and model.llm not in (None, earlier := plan.text.config["llm"]):
+            notes.append(f"The saved LoRA was trained over {earlier}, and now goes on {model.llm}.")
+        return notes
 
     def model_key(self) -> str:
         scoring = self.options.model_dump(exclude={"contrastive", "bare_questions"}, exclude_defaults=True)

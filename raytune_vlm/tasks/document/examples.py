@@ -66,17 +66,21 @@ class Chooser:
 
     def __init__(self, page: Page, mix: Mix, task: Exercise) -> None:
         selection = mix.masked if task == "masked" else mix.highlighted
-        self.page, (self.fewest, most) = page, selection.words
-        self.most = min(most, int(len(page.words) * (_MOST_HIDDEN if task == "masked" else 1)))
-        self.groups = {
-            level: [group for group in groups if self.fewest <= len(group) <= self.most]
-            for level, groups in (("line", page.lines), ("paragraph", page.paragraphs))
-        }
+        self.page, cap = page, int(len(page.words) * (_MOST_HIDDEN if task == "masked" else 1))
         levels = selection.levels or _LEVELS[task]
-        self.levels = {n: w for n, w in levels.items() if self.groups.get(n, True) and self.fewest <= self.most}
+        self.sizes = {
+            level: range(selection.span(level)[0], min(selection.span(level)[1], cap) + 1) for level in levels
+        }
+        self.groups = {
+            level: [group for group in (page.lines if level == "line" else page.paragraphs) if len(group) in sizes]
+            for level, sizes in self.sizes.items()
+            if level in ("line", "paragraph")
+        }
+        self.levels = {level: levels[level] for level, sizes in self.sizes.items() if self.groups.get(level, sizes)}
 
     def __call__(self, rng: RandomState) -> tuple[int, ...]:
-        level, count = _weighted(self.levels, rng), rng.randint(self.fewest, self.most + 1)
+        level = _weighted(self.levels, rng)
+        count = _any(self.sizes[level], rng)
         if level in self.groups:
             return tuple(_any(self.groups[level], rng))
         if level == "phrase":

@@ -1,7 +1,10 @@
 """The document formats. Each cuts a source into units, and reads a record into a page and its questions."""
 
+import ast
 import json
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ from raytune_vlm.tasks.document.page import Page, Question, clean, listed, read_
 from raytune_vlm.tasks.document.settings import DocumentSource
 
 _SROIE_KEYS = ("company", "date", "address", "total")
+_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _DOCVQA = {
     "question": ("question",),
     "answers": ("answers", "answer"),
@@ -158,45 +162,62 @@ def _docvqa_units(source: DocumentSource, labelled: bool) -> Iterator[Unit]:
     return _table_units(source, ["question", "image", *["answers"] * labelled])
 
 
-def ocr_files(image: str, folder: str) -> list[str]:
-    """The names that the OCR of `a.png` may have: `a.tsv` and `a.png.tsv`."""
-    name = storage.name(image.strip().replace("\\", "/"))
-    return [storage.join(folder, f"{base}.tsv") for base in (_stem(name), name)]
+def ocr_files(image: str) -> list[str]:
+    """The names that the OCR of `a.png` may have: `a.png.tsv` and `a.tsv`."""
+    name = storage.name(image)
+    return [storage.join(storage.parent(image), f"{base}.tsv") for base in (name, _stem(name))]
+
+
+def _inside(folder: str, path: str) -> str:
+    path = path.strip().replace("\\", "/").removeprefix("./")
+    return path if path.startswith("/") or "://" in path else storage.join(folder, path)
 
 
 def _find_ocr(fields: Fields, source: DocumentSource, images: ImageReader) -> str | None:
-    """The TSV file that a record names, or else the one named after its image, if there is one."""
-
-    def inside(folder: str, path: str) -> str:
-        path = path.replace("\\", "/").removeprefix("./")
-        if "\0" in path or "://" in path:
-            raise RecordError("its OCR file must be a path from the source's `ocr` folder")
-        return path if path.startswith("/") else storage.join(folder, path)
-
+    """The TSV file that a record names, or else the one at its image's path. Only a source's `ocr` must have one."""
     if (named := clean(fields.get("ocr"))).lower().endswith(".tsv"):
-        return inside(source.ocr or images.folder, named)
+        if "\0" in named or "://" in named:
+            raise RecordError("its OCR file must be a path from the source's `ocr` folder")
+        return _inside(source.ocr or images.folder, named)
     image = fields.get(*_DOCVQA["image"])
     image = image.get("path") if isinstance(image, dict) else image
-    if not isinstance(image, str) or image.startswith("data:"):
-        return None
-    beside = storage.parent(image if "://" in image else inside(images.folder, image.strip()))
-    return next((uri for uri in ocr_files(image, source.ocr or beside) if _size(uri, images) is not None), None)
+    wanted = []
+    if isinstance(image, str) and not image.startswith("data:"):
+        relative = image.removeprefix(f"{images.folder}/")
+        wanted = ocr_files(_inside(source.ocr or images.folder, relative))
+    found = next((uri for uri in wanted if _size(uri, images) is not None), None)
+    if source.ocr and not found:
+        raise RecordError(f"there is no OCR file {wanted[-1]}" if wanted else "its image has no path to find OCR by")
+    return found
 
 
 def _table_page(fields: Fields, source: DocumentSource, images: ImageReader) -> tuple[Picture, Page]:
     picture = images.load(fields.need(*_DOCVQA["image"]))
+    if not any(isinstance(word, dict) for word in listed(fields.get("words"))):
+        fields.values["words"] = None  # some exports have the texts alone under this name
     page = read_page(fields, picture)
     if not page.words and (file := _find_ocr(fields, source, images)):
         _parse(file, images, lambda text: ocr.add_tesseract(page, text))
     return picture, page
 
 
+def _answers(value: Any) -> list[Any]:
+    """A table's cell may hold a list as Python or NumPy prints it: `['a', 'b']` or `['a' 'b']`."""
+    found = listed(value)
+    if found == [value] and isinstance(value, str) and re.fullmatch(rf"\[\s*((?:{_LITERAL})[\s,]*)+\]", clean(value)):
+        with suppress(SyntaxError, ValueError):
+            return [ast.literal_eval(text) for text in re.findall(_LITERAL, value)]
+    return found
+
+
 def _read_docvqa(record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Document:
     fields = Fields(record, source.fields, labelled)
     text, name = clean(fields.text("question")), clean(fields.get(*_DOCVQA["id"]))
     fields.answer(*_DOCVQA["answers"])
-    answers = list(dict.fromkeys(filter(None, map(clean, listed(fields.get(*_DOCVQA["answers"]))))))
-    return Document(name, *_table_page(fields, source, images), [Question(text, answers, name or None)])
+    answers = list(dict.fromkeys(filter(None, map(clean, _answers(fields.get(*_DOCVQA["answers"]))))))
+    official = "id" not in source.fields and clean(fields.get(*_DOCVQA["id"][1:]))
+    question = Question(text, answers, official or name or None)
+    return Document(name, *_table_page(fields, source, images), [question])
 
 
 FORMATS = {

@@ -30,7 +30,8 @@ def _cells(line: str, separator: str, quoted: bool) -> list[str]:
 
 
 def _table(text: str) -> list[tuple[int, dict[str, str]]]:
-    lines = _lines(text)
+    if not (lines := _lines(text)):
+        return []
     for at, (_, line) in enumerate(lines[:20]):
         for separator in _SEPARATORS:
             header = [field_name(cell) for cell in _cells(line, separator, quoted=True)]

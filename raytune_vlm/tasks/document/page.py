@@ -78,7 +78,8 @@ def _box(value: Any) -> Box:
         numbers = [float(n) for part in value for n in (part if isinstance(part, list | tuple) else [part])]
     except (TypeError, ValueError, OverflowError):
         numbers = []
-    if isinstance(value, str) or len(numbers) not in (4, 8) or not all(map(math.isfinite, numbers)):
+    inverted = len(numbers) == 4 and (numbers[2] < numbers[0] or numbers[3] < numbers[1])  # as [x, y, w, h] mostly is
+    if inverted or isinstance(value, str) or len(numbers) not in (4, 8) or not all(map(math.isfinite, numbers)):
         raise RecordError(f"a 'bbox' must be four [x, y] corners, or [left, top, right, bottom], not {value!r:.60}")
     return corners(*numbers) if len(numbers) == 4 else numbers
 
@@ -95,6 +96,8 @@ def _items(values: Any) -> tuple[list[Item], dict[str, int]]:
         if text := clean(fields.need("text", "label")):
             places[as_text(fields.get("id")) or str(at)] = len(items)
             items.append(Item(text, _box(fields.need("bbox", "box"))))
+    if 0 < max((n for item in items for n in item.box), default=0) <= 1:
+        raise RecordError("its boxes lie between 0 and 1; give them in pixels")
     return items, places
 
 
@@ -103,7 +106,9 @@ def read_page(fields: Fields, picture: Picture) -> Page:
     words, places = _items(fields.get("words"))
 
     def groups(name: str) -> list[list[int]]:
-        members = [map(as_text, listed(Fields(group).need("ids"))) for group in listed(fields.get(name))]
+        members = [
+            map(as_text, listed(group.get("ids"))) for group in listed(fields.get(name)) if isinstance(group, dict)
+        ]
         return [found for ids in members if (found := sorted({places[one] for one in ids if one in places}))]
 
     captions = list(filter(None, map(clean, listed(fields.get("captions", "caption")))))

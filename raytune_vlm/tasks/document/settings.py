@@ -1,6 +1,6 @@
 """The `document` part of the recipe, Cream's keys under `model`, and what a document source may say."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -11,6 +11,8 @@ from raytune_vlm.tasks.chat.settings import ChatOptions
 
 Exercise = Literal["qa", "question", "caption", "masked", "highlighted", "read"]
 Level = Literal["word", "phrase", "line", "paragraph"]
+Span = tuple[PositiveInt, PositiveInt]
+_FEW = (2, 4)
 
 
 class Selection(Settings):
@@ -18,12 +20,15 @@ class Selection(Settings):
 
     levels: dict[Level, PositiveFloat] | None = Field(None, min_length=1)
     """Weights of `word`, `phrase`, `line` and `paragraph`. Default: mostly words if masked, phrases if highlighted."""
-    words: tuple[PositiveInt, PositiveInt] = (2, 4)
-    """The fewest and the most words in a selection."""
+    words: Span | dict[Level, Span] = _FEW
+    """The fewest and the most words in a selection, for all levels or by level."""
+
+    def span(self, level: Level) -> Span:
+        return self.words.get(level, _FEW) if isinstance(self.words, dict) else self.words
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.words[0] > self.words[1]:
+        if any(fewest > most for fewest, most in map(self.span, get_args(Level))):
             raise ValueError("words must be [fewest, most]")
         return self
 
@@ -49,7 +54,7 @@ class Mix(Settings):
 
 class DocumentSource(Mix, Source):
     ocr: Location | None = None
-    """For `docvqa`: the folder of Tesseract's TSV files, each named after its image. Default: beside the images."""
+    """For `docvqa`: the folder of Tesseract's TSV files, laid out as the images are. Default: beside the images."""
     fields: dict[str, str] = {}
     """For `docvqa`: your name for a field, such as `{question: query}`."""
 

@@ -130,9 +130,9 @@ class DocumentTask(Task):
     def question(self, prompt: str, images: Sequence[str], like: DocumentSource | None) -> tuple[dict[str, Any], str]:
         if len(images) != 1:
             raise UserError("a question is about one page: give one --image")
-        beside = ocr_files(images[0], storage.parent(images[0]))
+        beside = ocr_files(images[0])
         if self.shows_words and not any(map(storage.exists, beside)):
-            raise UserError(f"put Tesseract's TSV for the image at {beside[0]}, or add document.inputs=pixels")
+            raise UserError(f"the model reads OCR: put Tesseract's TSV at {beside[-1]}, or an empty file for no words")
         return {"question": prompt, "image": images[0]}, "docvqa"
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
