@@ -71,7 +71,7 @@ class Chooser:
         self.sizes = {
             level: range(selection.span(level)[0], min(selection.span(level)[1], cap) + 1) for level in levels
         }
-        self.groups = {
+        self.groups: dict[Level, list[list[int]]] = {
             level: [group for group in (page.lines if level == "line" else page.paragraphs) if len(group) in sizes]
             for level, sizes in self.sizes.items()
             if level in ("line", "paragraph")

@@ -31,7 +31,9 @@ class CreamTaskModel(TaskModel):
         super().__init__(placement)
         self.task, self.plan, self.dtype = task, task.blueprint, DTYPES[placement.precision]
         plan, seed = self.plan, torch.initial_seed()
-        self.llm: Any = plan.llm and load_model(plan.llm, plan.llm_settings, placement.precision, placement.device)
+        self.llm: Any = None
+        if plan.llm:
+            self.llm = load_model(plan.llm, plan.llm_settings, placement.precision, placement.device)
         unset_hf_deepspeed_config()  # Cream is put together from whole tensors; the engine shards it afterwards
         self.cream = assemble(plan, self.dtype, task.model.attention == "eager").requires_grad_(False)
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
