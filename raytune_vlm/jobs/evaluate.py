@@ -8,6 +8,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
+from raytune_vlm.data.shards import read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.answer import Answerer
 from raytune_vlm.jobs.prepare import SPLITS, Preparation
@@ -60,6 +61,13 @@ def _read_split(ready: Preparation, split: str, labelled: bool) -> None:
     ready.runtime.require_room()
 
 
+def _rehearse_submission(ready: Preparation, split: str) -> None:
+    """With blank answers, so that what is wrong with the records is said before any is predicted."""
+    tables = (read_rows(shard.uri).take(shard.rows()) for one in ready.sets[split] for shard in one.shards)
+    rows = (row for table in tables for row in table.to_pylist())
+    ready.task.submission([{"id": row["id"], "prediction": "", **ready.task.reference(row)} for row in rows])
+
+
 def evaluate(
     run: RecipeLike, overrides: Iterable[str] = (), split: str = "validation", output: str | None = None
 ) -> dict[str, float]:
@@ -84,25 +92,34 @@ def predict(
     split: str | None = None,
     output: str | None = None,
     echo: bool = False,
+    submission: str | None = None,
 ) -> list[dict[str, Any]]:
     """Predict for a split, which needs no answers, or for one prompt and its images.
 
     Each result has `id`, `prediction` and `target`. They go to the JSONL file `output`, or with `echo` are printed.
+    `submission` is a JSON file to write in the form that the task's public benchmark takes.
     """
     recipe = _recipe_of(run, overrides)
     if (images and prompt is None) or (split and prompt is not None):
         raise UserError("give --prompt with any --image, or a --split, but not both")
+    if submission and recipe.make_task().submission([]) is None:
+        raise UserError(f"--submission: the task '{recipe.task}' has no submission format")
     with quiet(to_stderr=True) as (terminal, _), Runtime(recipe.scale) as runtime:
         if prompt is None:
             ready = Preparation(recipe, runtime, terminal)
             split = split or ("test" if recipe.data.test else "validation")
             _read_split(ready, split, labelled=False)
+            if submission:
+                _rehearse_submission(ready, split)
             predictions = score_split(ready, split, generate=True).in_order()
         else:
             predictions = [Answerer(recipe)(prompt, images)]
         if output:
             storage.write_lines(absolute(output), predictions)
             terminal.say(f"{len(predictions)} prediction(s) are in {output}")
-    for one in predictions if echo and not output else ():
+        if submission:
+            storage.write_json(absolute(submission), recipe.make_task().submission(predictions))
+            terminal.say(f"The submission is in {submission}")
+    for one in predictions if echo and not (output or submission) else ():
         print(json.dumps(one, ensure_ascii=False) if prompt is None else one["prediction"], file=sys.stdout)
     return predictions

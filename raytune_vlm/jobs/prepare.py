@@ -48,7 +48,7 @@ class Preparation:
             self._note(note)
         for varied in recipe.variants():  # a sweep's every trial is checked before any starts
             settle(varied.train, varied.scale, varied.model, varied.fast, device, has_bf16=True)
-            if (varied.model, varied.lora, varied.fast) != (recipe.model, recipe.lora, recipe.fast):
+            if any(getattr(varied, key) != getattr(recipe, key) for key in ("model", "lora", "fast", self.task.name)):
                 varied.make_task().check()
 
     def _note(self, text: str) -> None:

@@ -34,7 +34,7 @@ class Sample:
     seed: tuple[int, ...]  # seed every random choice with this, and a resumed run repeats it
     image: Callable[[str], bytes]  # the encoded image with a key from `row["images"]`
     features: Callable[[str], Arrays] | None = None  # its frozen features, where they are cached
-    step: int = 0  # with `seed[:3]` and the row's group, seeds a choice that a group's samples in one step share
+    step: int = 0  # with `seed[:2]` and the row's group, seeds a choice that a group's samples in one step share
 
 
 @dataclass
@@ -164,6 +164,10 @@ class Task(ABC):
     @abstractmethod
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """The metrics of all of a split's predictions."""
+
+    def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
+        """The JSON value that the task's public benchmark takes, or None if it has none."""
+        return None
 
     def why_not_frozen(self) -> str | None:
         """Why image features cannot be cached, or None where they can."""

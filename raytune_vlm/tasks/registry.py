@@ -8,6 +8,7 @@ TASKS = {
     "chat": "raytune_vlm.tasks.chat.task:ChatTask",
     "gui": "raytune_vlm.tasks.gui.task:GuiTask",
     "graph": "raytune_vlm.tasks.graph.task:GraphTask",
+    "document": "raytune_vlm.tasks.document.task:DocumentTask",
 }
 
 
