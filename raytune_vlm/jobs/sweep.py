@@ -90,5 +90,5 @@ class Sweep:
         storage.copy_folder(best.folder.path(theirs["weights"]), self.folder.path(theirs["weights"]))
         if storage.exists(best.folder.path("predictions.jsonl")):
             storage.copy(best.folder.path("predictions.jsonl"), self.folder.path("predictions.jsonl"))
-        kept = {key: theirs[key] for key in ("steps", "before", "after", "test", "weights")}
+        kept = {key: theirs[key] for key in ("steps", "before", "plain", "after", "test", "weights") if key in theirs}
         return result | kept | {"best": best.summary()}
