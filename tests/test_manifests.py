@@ -16,7 +16,7 @@ import raytune_vlm
 from raytune_vlm.jobs.kuberay import RAY_VERSION
 from raytune_vlm.settings import flatten
 from tests import services
-from tests.harness import ROOT, command, write_recipe
+from tests.harness import ROOT, command
 
 ON_S3 = "data.train.0.path=s3://b/train.json", "data.train.0.images=s3://b/images", "output=s3://b/runs/My_Run"
 
@@ -129,10 +129,7 @@ def test_a_real_api_server_accepts_them(shared, tmp_path):
 
         # The commands of docs/cluster.md. There is no operator and no node, so the objects are only stored.
         (tmp_path / "credentials.env").write_text("AWS_ACCESS_KEY_ID=test\n")
-        recipe = write_recipe(
-            raytune_vlm.load_recipe(ROOT / "pipelines/sweep.yaml", ON_S3).to_dict(), tmp_path / "r.yaml"
-        )
-        job = command("kuberay", recipe, "--image", "my-images/raytune-vlm:gpu")
+        job = command("kuberay", ROOT / "pipelines/sweep.yaml", *ON_S3, "--image", "my-images/raytune-vlm:gpu")
         done = [
             kubectl("create", "secret", "generic", "raytune-vlm", f"--from-env-file={tmp_path}/credentials.env"),
             kubectl("apply", "-f", "-", text=job),
