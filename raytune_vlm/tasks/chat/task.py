@@ -19,7 +19,6 @@ from raytune_vlm.tasks.chat import scores
 from raytune_vlm.tasks.chat.collate import Collator
 from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_text
 from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
-from raytune_vlm.tasks.chat.opaque import OpaqueImages
 from raytune_vlm.tasks.chat.reviews import paper_units
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
 from raytune_vlm.tasks.chat.tokens import Tokeniser
@@ -157,9 +156,10 @@ class ChatTask(Task):
 
     def _collate(self, samples: Sequence[Sample], budget: int, padded: bool) -> list[Batch]:
         collator = Collator(self.family, self.pixels, self.fast.shared_prefix, self.fast.packing, padded)
-        if not self.family.opaque:
+        opaque = self.tokeniser.opaque if self.family.opaque else None  # other families need no processor here
+        if opaque is None:
             return collator(samples, budget)
-        batches, opaque = collator(samples, 1), OpaqueImages(self.tokeniser.processor)
+        batches = collator(samples, 1)
         for batch in batches:  # one sample each: only the model's family knows how to pad its images
             sample = samples[batch.members[0]]
             images = [decode(sample.image(key)) for key in sample.row["images"]]
