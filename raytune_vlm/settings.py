@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import importlib
+import inspect
 import json
 import os
 import re
@@ -157,3 +158,12 @@ def plug_in(name: str, built_in: Mapping[str, Any], what: str) -> Any:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
         raise UserError(f"cannot import the {what} '{name}': {error}") from None
+
+
+def plug_in_source(name: str) -> str | None:
+    """The code behind a format's import path, so that editing it renews its shards. None for a built-in's name."""
+    if ":" not in name:
+        return None
+    found = plug_in(name, {}, "format")
+    module = inspect.getmodule(getattr(found, "read", found))
+    return inspect.getsource(module) if module else None

@@ -5,31 +5,45 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.train import train
-from raytune_vlm.tasks.chat.screens import write_screens
+from raytune_vlm.jobs.tune import tune
+from raytune_vlm.recipe import load_recipe
+from raytune_vlm.tasks.registry import find_task
 
-_RECIPE = """\
-# Made by `raytune-vlm demo`. To train on your own data, copy it and change `data`.
-task: chat
-model:
-  name: HuggingFaceTB/SmolVLM-256M-Instruct
-  processor: {do_image_splitting: false}
-lora: {rank: 8, alpha: 16}
-data:
-  train: [{path: data/train.json, format: llava, images: data/images}]
-  validation: [{path: data/validation.json, format: llava, images: data/images}]
-train: {epochs: 2, global_batch_size: 8, lr: 1e-3}
-eval: {max_new_tokens: 12}
-output: run
+_HEADING = "# Made by `raytune-vlm demo`. To train on your own data, copy it and change `data`.\n"
+_SWEEP = """\
+tune:
+  metric: loss
+  trials: 4
+  scheduler: none
+  space:
+    train.lr: {{grid: [{rates}]}}
 """
 
 
-def demo(output: str | os.PathLike[str] = "runs/demo", overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Draw screenshots into a local folder and fine-tune SmolVLM to read them. Returns what `train` does."""
-    folder = Path(output)
-    if not (folder / "demo.yaml").exists():
-        write_screens(folder / "data", "train", 40)
-        write_screens(folder / "data", "validation", 12)
-        (folder / "demo.yaml").write_text(_RECIPE)
-    print(f"The demo's screenshots, questions and recipe are in {folder}", flush=True)
-    return train(folder / "demo.yaml", overrides)
+def demo(
+    output: str | os.PathLike[str] | None = None,
+    overrides: Iterable[str] = (),
+    task: str | None = None,
+    sweep: bool = False,
+) -> dict[str, Any]:
+    """Make a task's small data set in a local folder, and train or sweep on it. Returns what `train` or `tune` does.
+
+    The task is `chat`, or for a sweep `graph`, whose trials are quickest.
+    """
+    kind = find_task(task or ("graph" if sweep else "chat"))
+    usual = "demo-sweep" if sweep and not task else "-".join(["demo", kind.name] + ["sweep"] * sweep)
+    folder = Path(output or f"runs/{usual}".replace("demo-chat", "demo", not sweep))
+    file = folder / "demo.yaml"
+    if not file.exists():
+        (folder / "data").mkdir(parents=True, exist_ok=True)
+        file.write_text(_HEADING + kind.write_demo(folder))
+        if sweep:
+            rates = ", ".join(f"{load_recipe(file).train.lr * factor:.1e}" for factor in (0.01, 0.1, 1, 10))
+            file.write_text(file.read_text() + _SWEEP.format(rates=rates))
+    there = load_recipe(file)
+    if find_task(there.task) is not kind or bool(there.tune.space) != sweep:
+        raise UserError(f"{folder} holds another demo; give another --output")
+    print(f"The demo's data and recipe are in {folder}", flush=True)
+    return (tune if sweep else train)(file, overrides)

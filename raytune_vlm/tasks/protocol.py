@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -14,8 +15,11 @@ from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
 from raytune_vlm.data.shards import Row, SampleSet
 from raytune_vlm.data.tables import Unit
+from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
 from raytune_vlm.settings import Settings
+from raytune_vlm.tasks.footprint import Footprint
+from raytune_vlm.tasks.view import Figure, Piece, View
 
 if TYPE_CHECKING:
     import torch
@@ -168,6 +172,29 @@ class Task(ABC):
     def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
         """The JSON value that the task's public benchmark takes, or None if it has none."""
         return None
+
+    def view(self, sample: Sample) -> View:
+        """The sample as training gets it on this visit, for `preview`. It loads no weights."""
+        target = Piece(str(self.reference(sample.row)["target"]), "trained")
+        return View([Figure(sample.image(key)) for key in sample.row["images"]], {"Target": [target]})
+
+    def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
+        """What a line of predictions.jsonl was asked, for the report, which adds its prediction and target."""
+        return View([Figure(sample.image(key)) for key in sample.row["images"]])
+
+    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        """Sorts predictions from worst to best. By default it is this one's own scores, in the order of `metrics`."""
+        scores = self.score([prediction])
+        return tuple(scores[name] * (1 if way == "max" else -1) for name, way in self.metrics.items() if name in scores)
+
+    def footprint(self) -> Footprint | None:
+        """The model's size, for the estimate of memory in `check`. It is asked after `fit`, and loads no weights."""
+        return None
+
+    @classmethod
+    def write_demo(cls, folder: Path) -> str:
+        """Make a small data set in `folder/data`, and return the YAML of a recipe in `folder` that learns it."""
+        raise UserError(f"the task '{cls.name}' has no demo")
 
     def why_not_frozen(self) -> str | None:
         """Why image features cannot be cached, or None where they can."""

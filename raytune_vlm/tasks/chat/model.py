@@ -11,7 +11,6 @@ from transformers import DynamicCache
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.models import attention, kernels, losses, saving, tuning
-from raytune_vlm.models.families import text_config
 from raytune_vlm.models.loading import DTYPES, load_model
 from raytune_vlm.tasks.chat.encoder import encode, speed_up_tower
 from raytune_vlm.tasks.chat.generate import continue_pack, continue_rows
@@ -175,16 +174,7 @@ class ChatModel(TaskModel):
     def token_budget(self) -> int:
         if self.placement.device.type == "cpu":
             return 1024
-        config = self.net.config.get_text_config()
-        width = config.hidden_size
-        layer = 14 * width + 4 * text_config(self.task.files.config).get("intermediate_size", 4 * width)
-        kept = (
-            config.num_hidden_layers * width + layer
-            if self.placement.checkpointing
-            else config.num_hidden_layers * layer
-        )
-        if self.task.plain or not self.task.fast.label_logits:
-            kept += 6 * config.vocab_size
+        kept = self.task.activations(self.net).per_token(self.placement.checkpointing)
         # By the card's size rather than what is free now, so that a resumed run packs as the first did.
         room = torch.cuda.get_device_properties(self.placement.device).total_memory
         for parameter in self.parameters():

@@ -23,6 +23,19 @@ _CUSTOMERS = (
 _TRADES = ("Labs", "Foods", "Tools", "Books", "Motors", "Travel")
 _STATES = {"Paid": "#1a7f37", "Shipped": "#0b5cad", "Pending": "#9a6700", "Cancelled": "#b42318"}
 _BARS = ("#24324a", "#3b2a5c", "#14453d", "#5c2a2a")
+_RECIPE = """\
+task: chat
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  processor: {do_image_splitting: false}
+lora: {rank: 8, alpha: 16}
+data:
+  train: [{path: data/train.json, format: llava, images: data/images}]
+  validation: [{path: data/validation.json, format: llava, images: data/images}]
+train: {epochs: 2, global_batch_size: 8, lr: 1e-3}
+eval: {max_new_tokens: 12}
+output: run
+"""
 
 
 def _draw(rng: random.Random, file: Path) -> dict[str, str]:
@@ -62,3 +75,9 @@ def write_screens(folder: Path, name: str, count: int) -> None:
             turns = [{"from": "human", "value": f"<image>\n{question}"}, {"from": "gpt", "value": answer}]
             records.append({"id": f"{file}: {question}", "image": file, "conversations": turns})
     (folder / f"{name}.json").write_text(json.dumps(records, indent=1))
+
+
+def write_demo(folder: Path) -> str:
+    write_screens(folder / "data", "train", 40)
+    write_screens(folder / "data", "validation", 12)
+    return _RECIPE

@@ -1,8 +1,8 @@
 """The `chat` task: joins its formats, tokeniser, collator and model to the protocol."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.models.families import family_of, feature_width, why_not_packable
 from raytune_vlm.models.files import digest_files, earlier_weights, find_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
-from raytune_vlm.settings import fingerprint, suggest
+from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.chat import scores
 from raytune_vlm.tasks.chat.collate import Collator
 from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_text
@@ -22,7 +22,9 @@ from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
 from raytune_vlm.tasks.chat.reviews import paper_units
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
 from raytune_vlm.tasks.chat.tokens import Tokeniser
+from raytune_vlm.tasks.footprint import Activations, Footprint, count
 from raytune_vlm.tasks.protocol import Arrays, Batch, Direction, Placement, Sample, Task
+from raytune_vlm.tasks.view import Figure, Piece, View, pieces_of
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
@@ -98,8 +100,7 @@ class ChatTask(Task):
         return fingerprint(self.files.weights_key, self.files.text_key, self.adapter and digest_files(self.adapter))
 
     def reader_key(self, source: ChatSource) -> str:
-        module = None if source.format in FORMATS else inspect.getmodule(find_format(source.format).read)
-        return fingerprint(self._text_key, module and inspect.getsource(module))
+        return fingerprint(self._text_key, plug_in_source(source.format))
 
     def units(self, source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
         form = find_format(source.format)
@@ -183,6 +184,43 @@ class ChatTask(Task):
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(predictions)
+
+    def pieces(self, ids: Sequence[int], labelled: Sequence[bool]) -> list[Piece]:
+        image = self.tokeniser.image_id  # an image on the plain path keeps its processor's own ids
+        return pieces_of([-1 if one == image else one for one in ids], labelled, self.tokeniser.tokenizer.decode)
+
+    def view(self, sample: Sample) -> View:
+        row = sample.row
+        figures = [Figure(sample.image(key)) for key in row["images"]]
+        facts: dict[str, Any] = {"tokens": len(row["tokens"]), "trained": sum(row["labelled"])}
+        return View(figures, {"Tokens": self.pieces(row["tokens"], row["labelled"])}, facts)
+
+    def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
+        row = sample.row
+        asked = [one for one in row["tokens"][: row["prompt_length"]] if one >= 0]
+        prompt = self.tokeniser.tokenizer.decode(asked, skip_special_tokens=True).strip()
+        return View([Figure(sample.image(key)) for key in row["images"]], {"Prompt": [Piece(prompt)]})
+
+    def activations(self, model: Any) -> Activations:
+        config = model.config.get_text_config()
+        width = config.hidden_size
+        layer = 14 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
+        logits = 6 * config.vocab_size if self.plain or not self.fast.label_logits else 0
+        return Activations(config.num_hidden_layers, width, layer, logits)
+
+    def footprint(self) -> Footprint:
+        from raytune_vlm.models import loading, tuning
+
+        skeleton = loading.load_skeleton(self.files, self.model)
+        selection = tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
+        tuning.apply(skeleton, selection, self.lora)
+        return Footprint(*count(skeleton.parameters()), self.activations(skeleton))
+
+    @classmethod
+    def write_demo(cls, folder: Path) -> str:
+        from raytune_vlm.tasks.chat.screens import write_demo
+
+        return write_demo(folder)
 
     def why_not_frozen(self) -> str | None:
         if self.family.opaque:

@@ -1,0 +1,34 @@
+"""What a task's model asks of memory, counted without loading its weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How many numbers each token leaves in memory until the backward pass."""
+
+    layers: int
+    width: int
+    in_layer: int
+    elsewhere: int = 0
+
+    def per_token(self, checkpointing: bool) -> int:
+        stack = self.layers * self.width + self.in_layer if checkpointing else self.layers * self.in_layer
+        return stack + self.elsewhere
+
+
+@dataclass(frozen=True)
+class Footprint:
+    frozen: int  # parameters
+    trainable: int
+    activations: Activations
+    quantised: int = 0  # of the frozen ones
+    cpu_tokens: int = 1024  # the default micro-batch on a CPU
+
+
+def count(parameters: Iterable[Any]) -> tuple[int, int]:
+    """The frozen and the trainable among these parameters, which may be on the meta device."""
+    sizes = [(one.numel(), one.requires_grad) for one in parameters]
+    return sum(size for size, trains in sizes if not trains), sum(size for size, trains in sizes if trains)
