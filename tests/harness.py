@@ -85,6 +85,10 @@ class Run:
     def curve(self, key="loss"):
         return [line[key] for line in self.lines(key)]
 
+    def outcome(self):
+        """The result without its times."""
+        return {key: value for key, value in self.result.items() if not key.endswith("seconds")}
+
     def weights(self):
         return load_file(next((self.folder / self.result["weights"]).glob("*.safetensors")))
 

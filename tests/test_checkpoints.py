@@ -28,7 +28,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(recipe, layout, step):
     assert (stopped.result["status"], stopped.result["steps"]) == ("interrupted", step)
     resumed = fit(recipe, *EVERYTHING, layout, f"output={stopped.folder}")
     assert [event["step"] for event in resumed.events if event["kind"] == "step"] == list(range(step + 1, 7))
-    assert (resumed.curve(), resumed.result) == (whole.curve(), whole.result)
+    assert (resumed.curve(), resumed.outcome()) == (whole.curve(), whole.outcome())
     assert [line["step"] for line in resumed.lines("validation")] == [0, 2, 4, 6]
     torch.testing.assert_close(resumed.weights(), whole.weights(), atol=0, rtol=0)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections import Counter
 
 import pytest
@@ -278,6 +279,22 @@ def test_evaluation_settings(recipe):
     assert run.result["before"] is None and len(run.predictions()) == 3
     assert len((run.folder / "test_predictions.jsonl").read_text().splitlines()) == 7
     assert max(len(one["prediction"].split()) for one in run.predictions()) <= 1
+
+
+def test_the_result_says_where_the_time_went(recipe, tmp_path):
+    recipe["data"] |= {"test": recipe["data"]["validation"], "cache": str(tmp_path / "cache")}
+    stopped = fit(recipe, signal=stop_at(4))
+    assert stopped.result["training_seconds"] == approx(sum(line["seconds"] for line in stopped.lines()))
+    assert stopped.result["waiting_seconds"] == approx(sum(stopped.curve("data_wait_seconds")))
+    scored = [line["seconds"] for line in stopped.lines("validation")]
+    assert len(scored) == 2 and min(scored) > 0 and stopped.result["scoring_seconds"] == approx(sum(scored))
+    loop, started = make_loop(recipe, f"output={stopped.folder}"), time.perf_counter()
+    result = loop.fit()
+    stages = [result[f"{stage}_seconds"] for stage in ("training", "scoring", "saving")]
+    assert min(stages) > 0 and sum(stages) < time.perf_counter() - started
+    assert result["training_seconds"] == approx(sum(line["seconds"] for line in stopped.lines()[4:]))
+    assert result["scoring_seconds"] > stopped.lines("validation")[-1]["seconds"]  # the test split as well
+    assert fit(recipe, signal=stop_at(0)).lines("validation")[0]["seconds"] == 0  # from the cache
 
 
 @pytest.fixture

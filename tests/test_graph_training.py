@@ -150,9 +150,9 @@ def test_an_interrupted_run_with_every_random_choice_ends_the_same(folder):
     whole, begun = fit(recipe, *more), fit(recipe, *more, signal=stop_at(3))
     resumed = fit(recipe, *more, f"output={begun.folder}")
     assert begun.result["status"] == "interrupted"
-    assert (resumed.curve(), resumed.result, resumed.predictions()) == (
+    assert (resumed.curve(), resumed.outcome(), resumed.predictions()) == (
         whole.curve(),
-        whole.result,
+        whole.outcome(),
         whole.predictions(),
     )
 

@@ -4,8 +4,8 @@ import enum
 import math
 import tempfile
 import time
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,10 +60,11 @@ class Loop:
         self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell("warning", text=text))
         self._latest: tuple[int, Tally] | None = None
         self._plain: dict[str, Any] = {}  # what `_score_plain` gave at the same step
+        self._spent = dict.fromkeys(("training", "waiting", "scoring", "saving"), 0.0)  # waiting is part of training
         self.journal: Journal  # on rank 0 only
 
     def fit(self) -> dict[str, Any]:
-        """Train from the latest checkpoint, and return what goes into result.json."""
+        """Train from the latest checkpoint, and return what goes into result.json. Its times are this call's."""
         progress = self.checkpoints.restore(self.engine.state) or Progress()
         self._saved = progress.step
         self.peers.on_first(lambda: self._open_journal(progress), "writing metrics.jsonl")
@@ -71,10 +72,19 @@ class Loop:
             self._tell("note", text=f"Resuming from step {progress.step}.")
         try:
             self._advance(progress)
-            return self._finish(progress)
+            result = self._finish(progress)
         except _Stopped:
             self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
-            return {"status": "interrupted", "steps": progress.step, "before": progress.before}
+            result = {"status": "interrupted", "steps": progress.step, "before": progress.before}
+        return result | {f"{stage}_seconds": seconds for stage, seconds in self._spent.items()}
+
+    @contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._spent[stage] += time.perf_counter() - started
 
     def _open_journal(self, progress: Progress) -> None:
         self.journal = Journal(self.run, progress.step, scored=not progress.scoring)
@@ -120,12 +130,14 @@ class Loop:
                 f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; "
                 "try a lower train.lr, with another output."
             )
-        seconds = time.perf_counter() - started
+        seconds, waited = time.perf_counter() - started, float(table[:, 0].max())
+        self._spent["training"] += seconds
+        self._spent["waiting"] += min(waited, seconds)  # the slowest rank's wait, which may have begun before our step
         line = {"step": step.number, "loss": loss, "lr": lr, "grad_norm": norm}
         line |= {f"loss_{name}": value for name, value in terms.items() if len(terms) > 1}
         line |= {"samples": agreed.samples, "tokens": agreed.tokens, "seconds": seconds}
         line |= {"samples_per_second": agreed.samples / seconds, "tokens_per_second": agreed.tokens / seconds}
-        self._record("step", line | {"data_wait_seconds": float(table[:, 0].max())})
+        self._record("step", line | {"data_wait_seconds": waited})
 
     def _must_encode(self, any_rank_does: bool) -> bool:
         """Ranks must run the same modules when calling one gathers its weights or reduces its gradients."""
@@ -143,12 +155,14 @@ class Loop:
             self._validate(progress)
 
     def _validate(self, progress: Progress) -> None:
+        earlier = self._spent["scoring"]
         with self.engine.state.averaged():
             self._latest = progress.step, self._evaluate("validation")
         metrics, metric = self._latest[1].metrics(self.task), self.train.best_metric
         self._require_best_metric(metrics)
         self._plain = self._score_plain()
-        self._record("evaluation", {"step": progress.step, "validation": metrics, **self._plain})
+        line = {"step": progress.step, "validation": metrics, **self._plain}
+        self._record("evaluation", line | {"seconds": self._spent["scoring"] - earlier})
         if metric:
             value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
@@ -169,8 +183,9 @@ class Loop:
         return progress.evaluations_since_best() >= (self.train.early_stopping or math.inf)
 
     def _save(self, progress: Progress) -> None:
-        self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
-        self.checkpoints.save(self.engine.state, progress, progress.ranked()[: self.train.keep_best])
+        with self._timed("saving"):
+            self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+            self.checkpoints.save(self.engine.state, progress, progress.ranked()[: self.train.keep_best])
         self._saved = progress.step
 
     def _steps(self, plan: Plan, first: int, training: bool) -> Generator[Step, None, None]:
@@ -180,6 +195,10 @@ class Loop:
         return ahead(self.stream(maker, numbers), numbers, self.engine.model.placement.device)
 
     def _evaluate(self, split: str) -> Tally:
+        with self._timed("scoring"):
+            return self._tally(split)
+
+    def _tally(self, split: str) -> Tally:
         limit = self.scoring.max_samples if split == "validation" else None
         plan = Plan.once(self.splits[split], BATCH_SIZE * self.peers.world, limit)
         any_rank = self.peers.any if self.engine.model.placement.sharded else bool
@@ -205,7 +224,7 @@ class Loop:
             metrics = self._evaluate("validation").metrics(self.task)
             self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
         self._require_best_metric(metrics)
-        self._record("evaluation", {"step": 0, "validation": metrics})
+        self._record("evaluation", {"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})
         return metrics
 
     def _finish(self, progress: Progress) -> dict[str, Any]:
@@ -227,8 +246,9 @@ class Loop:
                 tally = self._evaluate("test")
                 result["test"] = tally.metrics(self.task)
                 self._write_predictions("test_predictions.jsonl", tally)
-            weights = self.engine.state.weights()
-        self.peers.on_first(lambda: self._write_weights(weights), "saving the weights")
+            with self._timed("saving"):
+                weights = self.engine.state.weights()
+                self.peers.on_first(lambda: self._write_weights(weights), "saving the weights")
         return finite(result | {"weights": self.engine.model.output_name})
 
     def _write_predictions(self, name: str, tally: Tally) -> None:
