@@ -26,8 +26,9 @@ from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSett
 
 _SECRET = re.compile(r"(^|_)(token|password|secret|api_key)$", re.IGNORECASE)
 _PATH = re.compile(r"output|data\.cache|model\.(name|init_from|vision|llm)|data\.\w+\.\d+\.(path|images|ocr)")
+_REPORTING = r"tracking|train\.part_norms|eval\.(train_samples|show|keep_predictions)"
 _NOT_IDENTITY = re.compile(
-    rf"({_PATH.pattern}|scale|tracking|model\.revision|tune\.(trials|concurrency|time_limit))(\.|$)"
+    rf"({_PATH.pattern}|{_REPORTING}|scale|model\.revision|tune\.(trials|concurrency|time_limit))(\.|$)"
 )
 
 
@@ -52,6 +53,8 @@ class Recipe(Settings):
     def _consistent(self) -> Self:
         if self.train.best_metric:
             self.direction(self.train.best_metric, "train.best_metric")
+        if self.eval.train_samples:
+            self._require_validation("eval.train_samples")
         for phase in self.train.phases:
             shares_of(phase, self.data.train)
         for key, value in flatten({"model.processor": self.model.processor, "scale.deepspeed": self.scale.deepspeed}):
@@ -63,13 +66,16 @@ class Recipe(Settings):
     def __reduce__(self) -> tuple[Any, tuple]:
         return load_recipe, (self.to_dict(),)
 
+    def _require_validation(self, key: str) -> None:
+        if not (self.data.validation or self.data.validation_share):
+            raise UserError(f"{key} needs data.validation or data.validation_share")
+
     def direction(self, metric: str, key: str) -> Direction:
         """Which way a validation metric is better. `key` is the setting that named it."""
         known: dict[str, Direction] = {"loss": "min", **find_task(self.task).metrics}
         if metric not in known:
             raise UserError(f"{key}: there is no metric '{metric}'; {suggest(metric, known)}")
-        if not (self.data.validation or self.data.validation_share):
-            raise UserError(f"{key} needs data.validation or data.validation_share")
+        self._require_validation(key)
         if metric != "loss" and not self.eval.generate:
             raise UserError(f"{key}: '{metric}' needs eval.generate")
         return known[metric]

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.models import attention
+from raytune_vlm.training.journal import curves
 from raytune_vlm.training.schedule import learning_rate
 from raytune_vlm.training.settings import TrainSettings
 from tests import tiny
@@ -221,6 +222,7 @@ def test_an_earlier_adapter_that_does_not_fit_is_refused(recipe):
         ({"schedule": "constant", "warmup_ratio": 0.5}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
         ({"schedule": "cosine", "warmup_steps": 3, "min_lr": 0.4}, [0.6, 0.8, 1, 0.85, 0.55, 0.4]),
         ({"schedule": "one_cycle", "warmup_steps": 3}, [0.04, 0.52, 1, 0.75, 0.25, 4e-6]),
+        ({"schedule": "constant", "warmup_steps": 3, "warmup_shape": "log"}, [0.5, math.log(3, 4), 1, 1, 1, 1]),
         ({"schedule": "cosine", "warmup_steps": 100}, [n / 6 for n in range(1, 7)]),
     ],
 )
@@ -279,6 +281,42 @@ def test_evaluation_settings(recipe):
     assert run.result["before"] is None and len(run.predictions()) == 3
     assert len((run.folder / "test_predictions.jsonl").read_text().splitlines()) == 7
     assert max(len(one["prediction"].split()) for one in run.predictions()) <= 1
+
+
+def test_evaluations_by_epoch_on_a_share_with_their_predictions_shown_and_kept(recipe_for):
+    chosen = "eval.every_epochs=2", "eval.max_samples=0.5", "eval.show=2", "eval.keep_predictions=true"
+    run = fit(recipe_for("llama"), "train.epochs=3", "eval.before=false", *chosen)
+    assert [line["step"] for line in run.lines("validation")] == [6, 9]
+    first, last = (file.read_text() for file in sorted((run.folder / "predictions").iterdir()))
+    assert last == (run.folder / "predictions.jsonl").read_text() and first.count("\n") == last.count("\n") == 4
+    shown = [event["text"].splitlines() for event in run.events if "; target " in event.get("text", "")]
+    one = run.predictions()[0]
+    assert [len(lines) for lines in shown] == [2, 2]
+    assert shown[1][0] == f"  {one['id']}: {one['prediction']!r}; target {one['target']!r}"
+
+
+def test_a_fixed_subset_of_the_training_data_is_scored(recipe):
+    run = fit(recipe, "eval.train_samples=5", "eval.keep_predictions=true")
+    files = sorted(run.folder.glob("predictions/*-train.jsonl"))
+    first, last = ([json.loads(line)["id"] for line in file.read_text().splitlines()] for file in files)
+    assert first == last and len(set(last)) == 5
+    oracle = Oracle(recipe).add_lora(recipe["lora"])
+    assert run.curve() == approx(oracle.train(run.loop.plan, run.curve("lr"), 1e-4)[0], abs=2e-5)
+    line = run.lines("train")[-1]
+    assert curves(line)["train/loss"] == approx(oracle.mean_loss(last).item(), abs=2e-5)
+    assert line["train"].keys() == line["validation"].keys()
+
+
+@pytest.mark.parametrize("layout", ["scale.zero=0", "scale.zero=2", "scale.zero=3", "scale.offload_optimizer=true"])
+def test_the_gradients_norm_by_part(recipe_for, layout):
+    recipe, clipped = recipe_for("llama"), ("lora.rank=0", "train.max_grad_norm=0.01", layout)
+    run, oracle = fit(recipe, *SHORT, *clipped, "train.part_norms=true"), Oracle(recipe)
+    oracle.mean_loss(names_in(run.loop.plan, 1)).backward()
+    gradients = {name: parameter.grad for name, parameter in oracle.model.named_parameters()}
+    embeddings, line = gradients.pop("model.embed_tokens.weight").norm(), run.lines()[0]
+    assert line["grad_norm_embeddings"] == approx(embeddings.item(), rel=1e-4)
+    assert line["grad_norm_language"] == approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-4)
+    assert run.curve() == approx(fit(recipe, *SHORT, *clipped).curve(), abs=1e-6)
 
 
 def test_the_result_says_where_the_time_went(recipe, tmp_path):
@@ -362,6 +400,10 @@ def test_phases(mixed):
         ("train.early_stopping=2", "need best_metric"),
         ("train.best_metric=anls eval.generate=false", "needs eval.generate"),
         ("train.best_metric=loss data.validation=[]", "needs data.validation"),
+        ("eval.train_samples=4 data.validation=[]", "needs data.validation"),
+        ("eval.every=4 eval.every_epochs=2", "not both"),
+        ("eval.show=1 eval.generate=false", "need generate"),
+        ("train.warmup_shape=log train.schedule=one_cycle", "a rise of its own"),
         ("train.phases.0.sources=[nowhere]", "no training source is named"),
         ("scale.deepspeed.zero_optimization.stage=1 scale.zero=2", "scale.deepspeed makes it 1"),
         ("scale.deepspeed.optimizer.params.lr=0.1", "auto"),

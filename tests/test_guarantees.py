@@ -109,6 +109,7 @@ TWO = {
 }
 # One sample a step leaves a rank with nothing, and the other with an image or without one.
 LONELY = ["train.global_batch_size=1", "train.max_steps=8", "model.parts={vision: lora, projector: full}"]
+LONELY += ["train.part_norms=true", "eval.train_samples=1"]
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +132,9 @@ def test_two_ranks_change_no_result(two_ranks, plain, name):
 def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe_for, kind, name):
     alone, together = fit(recipe_for(kind), *LONELY), read_run(two_ranks / name)
     assert together.curve() == approx(alone.curve(), abs=2e-5)
+    for part in ("language", "projector", "vision"):
+        assert together.curve(f"grad_norm_{part}") == approx(alone.curve(f"grad_norm_{part}"), rel=1e-3, abs=1e-6)
+    assert together.curve("train")[-1] == approx(alone.curve("train")[-1], abs=2e-5)
     torch.testing.assert_close(together.weights(), alone.weights(), atol=2e-5, rtol=1e-3)
 
 

@@ -8,6 +8,7 @@ Random numbers come from RandomState, the one generator whose output NumPy promi
 import bisect
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,9 +66,11 @@ class Plan:
         return Plan, (self.sets, self.courses, self.seed)
 
     @classmethod
-    def once(cls, sets: Sequence[SampleSet], batch_size: int, limit: int | None = None) -> "Plan":
-        """Every sample exactly once, for evaluation; or a fixed random `limit` of them."""
+    def once(cls, sets: Sequence[SampleSet], batch_size: int, limit: float | None = None) -> "Plan":
+        """Every sample exactly once, for evaluation; or a fixed random `limit` of them, which as a float is a share."""
         counts = tuple(one.count for one in sets)
+        if isinstance(limit, float):
+            limit = math.ceil(round(limit * sum(counts), 6))
         quotas = apportion(limit, counts) if limit and limit < sum(counts) else counts
         steps = -(-sum(quotas) // batch_size)
         return cls(sets, [Course(quotas, batch_size, steps, batch_size, shuffle=quotas != counts)], 0)
@@ -77,9 +80,10 @@ class Plan:
         phase = bisect.bisect_left(self._starts, step) - 1
         return phase, step - 1 - self._starts[phase]
 
-    def ends_epoch(self, step: int) -> bool:
+    def ends_epoch(self, step: int, every: int = 1) -> bool:
+        """Whether a step ends its phase, or a multiple of `every` epochs in it."""
         phase, done = self.locate(step)
-        return (done + 1) % self.courses[phase].epoch_steps == 0 or done + 1 == self.courses[phase].steps
+        return (done + 1) % (every * self.courses[phase].epoch_steps) == 0 or done + 1 == self.courses[phase].steps
 
     def passes(self, source: int) -> float:
         """How many times, on average, the whole plan visits each sample of a source."""

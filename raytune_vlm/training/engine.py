@@ -12,6 +12,7 @@ from raytune_vlm.errors import RunError
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement, Task
 from raytune_vlm.training.layout import Layout, clips_itself
+from raytune_vlm.training.norms import PartNorms
 from raytune_vlm.training.settings import TrainSettings
 from raytune_vlm.training.state import State
 
@@ -29,7 +30,8 @@ class Engine:
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
         deepspeed.logger.setLevel(logging.WARNING)
         self.model = self._build(Placement(device, layout.precision, layout.zero == 3, checkpointing))
-        self.optimizer = self._make_optimizer(device)
+        self.optimizer = self._make_optimizer()
+        self.part_norms = PartNorms(self.optimizer) if train.part_norms else None
         self._norm: Any = None
         if clips_itself(layout.zero, layout.precision):
             self.optimizer.register_step_pre_hook(self._clip)
@@ -49,10 +51,16 @@ class Engine:
             bridge.unset_hf_deepspeed_config()
         return model
 
-    def _make_optimizer(self, device: torch.device) -> Any:
-        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+    def _make_optimizer(self) -> Any:
+        apart = self.model.parts if self.train.part_norms else {}
+        part_of = {id(parameter): part for part, parameters in apart.items() for parameter in parameters}
+        parts: dict[str, list[torch.nn.Parameter]] = {}
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                parts.setdefault(part_of.get(id(parameter), "other"), []).append(parameter)
         groups = [
-            {"params": members, "decays": decays}
+            {"params": members, "decays": decays, "part": part}
+            for part, trainable in parts.items()
             for decays in (True, False)
             if (members := [p for p in trainable if (len(getattr(p, "ds_shape", p.shape)) > 1) == decays])
         ]

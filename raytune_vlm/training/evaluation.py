@@ -41,6 +41,12 @@ class Tally:
         ordered = sorted(self.predictions, key=lambda one: one["place"])
         return [{key: value for key, value in one.items() if key != "place"} for one in ordered]
 
+    def examples(self, count: int) -> str:
+        """A line each for predictions spread evenly over the split."""
+        ordered = self.in_order()
+        chosen = ordered[:: max(len(ordered) // count, 1)][:count]
+        return "\n".join(f"  {one['id']}: {one['prediction']!r:.200}; target {one['target']!r:.200}" for one in chosen)
+
 
 @torch.no_grad()
 def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], request: Request) -> Tally:

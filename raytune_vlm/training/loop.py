@@ -25,7 +25,7 @@ from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
 from raytune_vlm.training.feed import Stream, agree, ahead, stream_here
 from raytune_vlm.training.journal import Journal, Sink, finite
 from raytune_vlm.training.peers import Peers
-from raytune_vlm.training.schedule import learning_rate
+from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
 
 
@@ -134,6 +134,8 @@ class Loop:
         self._spent["training"] += seconds
         self._spent["waiting"] += min(waited, seconds)  # the slowest rank's wait, which may have begun before our step
         line = {"step": step.number, "loss": loss, "lr": lr, "grad_norm": norm}
+        if self.engine.part_norms:
+            line |= {f"grad_norm_{part}": one for part, one in self.engine.part_norms.take(norm, self.peers).items()}
         line |= {f"loss_{name}": value for name, value in terms.items() if len(terms) > 1}
         line |= {"samples": agreed.samples, "tokens": agreed.tokens, "seconds": seconds}
         line |= {"samples_per_second": agreed.samples / seconds, "tokens_per_second": agreed.tokens / seconds}
@@ -145,9 +147,8 @@ class Loop:
         return any_rank_does and self.peers.world > 1 and (model.placement.sharded or model.encoder_trains)
 
     def _after_step(self, progress: Progress) -> None:
-        step, every = progress.step, self.scoring.every
-        due = step == self.plan.steps or (step % every == 0 if every else self.plan.ends_epoch(step))
-        progress.scoring = due and bool(self.splits["validation"])
+        step = progress.step
+        progress.scoring = bool(self.splits["validation"]) and is_scored(step, self.plan, self.scoring)
         # Before an evaluation too, since that can be long, and can run out of memory.
         if progress.scoring or step % self.train.checkpoint_every == 0 or step == self.plan.steps:
             self._save(progress)
@@ -156,14 +157,20 @@ class Loop:
 
     def _validate(self, progress: Progress) -> None:
         earlier = self._spent["scoring"]
+        splits = ["validation", "train"] if self.scoring.train_samples else ["validation"]
         with self.engine.state.averaged():
-            self._latest = progress.step, self._evaluate("validation")
-        metrics, metric = self._latest[1].metrics(self.task), self.train.best_metric
+            tallies = {split: self._evaluate(split) for split in splits}
+        scores = {split: tally.metrics(self.task) for split, tally in tallies.items()}
+        metrics = scores["validation"]
         self._require_best_metric(metrics)
-        self._plain = self._score_plain()
-        line = {"step": progress.step, "validation": metrics, **self._plain}
-        self._record("evaluation", line | {"seconds": self._spent["scoring"] - earlier})
-        if metric:
+        self._latest, self._plain = (progress.step, tallies["validation"]), self._score_plain()
+        seconds = self._spent["scoring"] - earlier
+        self._record("evaluation", {"step": progress.step, **scores, **self._plain, "seconds": seconds})
+        if self.scoring.show and tallies["validation"].predictions:
+            self._tell("note", text=tallies["validation"].examples(self.scoring.show))
+        for split, tally in tallies.items() if self.scoring.keep_predictions else ():
+            self._write_predictions(f"predictions/step-{progress.step:08d}-{split}.jsonl", tally)
+        if metric := self.train.best_metric:
             value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
@@ -199,8 +206,8 @@ class Loop:
             return self._tally(split)
 
     def _tally(self, split: str) -> Tally:
-        limit = self.scoring.max_samples if split == "validation" else None
-        plan = Plan.once(self.splits[split], BATCH_SIZE * self.peers.world, limit)
+        limit = {"validation": self.scoring.max_samples, "train": self.scoring.train_samples}.get(split)
+        plan = Plan.once(self.plan.sets if split == "train" else self.splits[split], BATCH_SIZE * self.peers.world, limit)
         any_rank = self.peers.any if self.engine.model.placement.sharded else bool
         self.engine.deepspeed.eval()
         own, whole, done = Tally(), Tally(), 0

@@ -1,4 +1,4 @@
-"""Turns the recipe's phases into the plan's courses, and a step into a learning rate."""
+"""Turns the recipe's phases into the plan's courses, and says what is due at a step: its rate, an evaluation."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from raytune_vlm.data.settings import Share, Source
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import suggest
-from raytune_vlm.training.settings import Phase, TrainSettings
+from raytune_vlm.training.settings import EvalSettings, Phase, TrainSettings
 
 
 def shares_of(phase: Phase, sources: Sequence[Source]) -> list[Share | None]:
@@ -45,6 +45,13 @@ def make_plan(train: TrainSettings, sources: Sequence[Source], sets: Sequence[Sa
     return Plan(sets, courses, train.seed)
 
 
+def is_scored(step: int, plan: Plan, scoring: EvalSettings) -> bool:
+    """Whether an evaluation follows this step."""
+    if scoring.every:
+        return step % scoring.every == 0 or step == plan.steps
+    return plan.ends_epoch(step, scoring.every_epochs)
+
+
 def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
     """The rate of a phase's `step`, from 1. It peaks at the last step of warm-up and ends at the floor."""
     wanted = math.ceil(settings.warmup_ratio * total) if settings.warmup_steps is None else settings.warmup_steps
@@ -53,6 +60,8 @@ def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
     if step < warmup:
         if one_cycle:
             return peak - (peak - peak / 25) * (1 + math.cos(math.pi * (step - 1) / (warmup - 1))) / 2
+        if settings.warmup_shape == "log":
+            return floor + (peak - floor) * math.log(step + 1) / math.log(warmup + 1)
         return floor + (peak - floor) * step / warmup
     if settings.schedule == "constant" or step == warmup:
         return peak

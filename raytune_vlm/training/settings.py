@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -58,6 +58,8 @@ class TrainSettings(Settings):
     """Steps to reach the peak. Takes the place of `warmup_ratio`."""
     warmup_ratio: float = Field(0.03, ge=0, le=1)
     """Share of the steps spent reaching the peak."""
+    warmup_shape: Literal["linear", "log"] = "linear"
+    """`log` rises with the logarithm of the step: fast at first, then slowly."""
     optimizer: Literal["adamw", "adamw_8bit", "cpu_adam"] = "adamw"
     """`cpu_adam` is DeepSpeed's AdamW for offloading; it is compiled on first use."""
     betas: tuple[float, float] = (0.9, 0.999)
@@ -68,6 +70,8 @@ class TrainSettings(Settings):
     """Decoupled decay, on matrices only."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm; 0 does not clip."""
+    part_norms: bool = False
+    """Also record the gradient's norm in each part of the model, as `grad_norm_language` and so on."""
     precision: Precision | Literal["auto"] = "auto"
     """`auto` is fp32 on a CPU, and bf16 on a GPU (fp16 on one without bf16)."""
     ema: float | None = Field(None, gt=0, lt=1)
@@ -91,6 +95,8 @@ class TrainSettings(Settings):
             raise ValueError("early_stopping and keep_best need best_metric")
         if any(phase.min_lr > phase.lr for phase in self.by_phase()):
             raise ValueError("min_lr is above lr")
+        if self.warmup_shape == "log" and all(phase.schedule == "one_cycle" for phase in self.by_phase()):
+            raise ValueError("warmup_shape cannot go with one_cycle, which has a rise of its own")
         return self
 
     def by_phase(self) -> list["TrainSettings"]:
@@ -108,6 +114,8 @@ class TrainSettings(Settings):
 class EvalSettings(Settings):
     every: int | None = Field(None, ge=1)
     """Steps between evaluations. Default: at the end of each epoch."""
+    every_epochs: int = Field(1, ge=1)
+    """Instead of `every`: epochs between evaluations. The end of a phase is always scored."""
     before: bool = True
     """Score the model before it trains."""
     plain: bool | None = None
@@ -116,8 +124,22 @@ class EvalSettings(Settings):
     """Predict and score answers. Without it there is only the loss, which is much faster for long answers."""
     max_new_tokens: int = Field(128, ge=1)
     """Most tokens in a generated answer."""
-    max_samples: int | None = Field(None, ge=1)
-    """Score only this many validation samples, the same ones each time."""
+    max_samples: PositiveInt | Annotated[float, Field(gt=0, le=1)] | None = None
+    """Score only this many validation samples, or this share of them, such as 0.25; the same ones each time."""
+    train_samples: int | None = Field(None, ge=1)
+    """Each evaluation also scores this many training samples, the same ones each time, under `train`."""
+    show: int = Field(0, ge=0)
+    """Print this many predictions beside their targets at each evaluation."""
+    keep_predictions: bool = False
+    """Keep every evaluation's predictions, in the run's `predictions/` folder."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.every and self.every_epochs > 1:
+            raise ValueError("give every or every_epochs, not both")
+        if not self.generate and (self.show or self.keep_predictions):
+            raise ValueError("show and keep_predictions need generate")
+        return self
 
 
 class ScaleSettings(Settings):

@@ -23,6 +23,8 @@ class ChatOptions(Settings):
     """Instead of the model's chat template: `vicuna`, a Jinja file, or Jinja text."""
     max_length: int = Field(4096, ge=8)
     """Most tokens in a sample, images included."""
+    max_prompt_length: int | None = Field(None, ge=4)
+    """Most tokens before a sample's last answer. A longer prompt makes the sample overlong."""
     overlong: Literal["shorten", "reject"] = "shorten"
     """`shorten` cuts the end of a paper's body, or the middle of the longest prompt text; never an image or answer."""
 

@@ -56,7 +56,10 @@ class ChatTask(Task):
         self.plain = why_not_packable(self.files.config, options.max_length, model.trust_remote_code)
         if self.plain and self.family.towers:
             self.family = replace(self.family, pixel_inputs=(), grid_positions=False)
-        self._text_key = fingerprint(_READER_VERSION, self.files.text_key, model.processor, options.model_dump())
+        later = set() if options.max_prompt_length else {"max_prompt_length"}  # so that older caches stay in use
+        self._text_key = fingerprint(
+            _READER_VERSION, self.files.text_key, model.processor, options.model_dump(exclude=later)
+        )
 
     @property
     def tokeniser(self) -> Tokeniser:

@@ -122,16 +122,20 @@ class Tokeniser:
     def __call__(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
         _check(conversation, pictures, self.image_id is not None)
         tokens = self._tokenise(conversation, pictures)
-        length, limit = len(tokens.ids), self.options.max_length
-        while len(tokens.ids) > limit:
-            shorter = (
-                self._shorten(conversation, len(tokens.ids) - limit) if self.options.overlong == "shorten" else None
-            )
-            if shorter is None:
-                raise TooLong(f"it has {length} tokens and cannot be made to fit {self.section}.max_length, {limit}")
+        whole, options = tokens, self.options
+        while True:
+            over, over_prompt = len(tokens.ids) - options.max_length, 0
+            if options.max_prompt_length:
+                over_prompt = tokens.prompt_length - options.max_prompt_length
+            if (excess := max(over, over_prompt)) <= 0:
+                return tokens
+            if options.overlong == "reject" or not (shorter := self._shorten(conversation, excess)):
+                what, key = (f"it has {len(whole.ids)}", "max_length")
+                if over <= 0:
+                    what, key = f"its prompt has {whole.prompt_length}", "max_prompt_length"
+                raise TooLong(f"{what} tokens and cannot be made to fit {self.section}.{key}, {getattr(options, key)}")
             conversation = shorter
             tokens = replace(self._tokenise(conversation, pictures), shortened=True)
-        return tokens
 
     def _shorten(self, conversation: Conversation, excess: int) -> Conversation | None:
         candidates = [
