@@ -1,5 +1,6 @@
 """The base type of all settings, and the reading of YAML and dotted overrides into them."""
 
+import datetime
 import difflib
 import hashlib
 import importlib
@@ -29,10 +30,13 @@ class Settings(BaseModel):
     def _name_unknown_keys(cls, values: Any) -> Any:
         if values is None:  # a heading with nothing under it
             return {}
-        for key in values if isinstance(values, dict) else ():
+        if not isinstance(values, dict):
+            return values
+        for key in values:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
-        return values
+        empty = [key for key, value in values.items() if value is None and cls.model_fields[key].default in ([], {})]
+        return {key: value for key, value in values.items() if key not in empty}
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -79,7 +83,9 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
-        return _Loader(text).get_single_data()
+        loader = _Loader(text)
+        loader.name = origin
+        return loader.get_single_data()
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not valid YAML: {error}") from None
 
@@ -138,6 +144,8 @@ def explain(error: ValidationError) -> UserError:
     for problem in error.errors():
         key = ".".join(str(part) for part in problem["loc"] if re.fullmatch(r"\w+", str(part))) or "recipe"
         message = "is required" if problem["type"] == "missing" else problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "string_type" and isinstance(problem["input"], int | float | datetime.date):
+            message += f"; YAML read it as {problem['input']}, so put it in quotes"
         lines.append(f"{key}: {message}")
     return UserError("\n".join(dict.fromkeys(lines)))
 

@@ -123,6 +123,8 @@ def test_quantisation(recipe, overrides, kind, nested):
     base = net.model.text_model.layers[0].mlp.up_proj.base_layer
     assert type(base).__name__ == kind
     assert nested is None or (base.weight.quant_type, base.weight.quant_state.nested) == ("nf4", nested)
+    held = [one for one in net.modules() if isinstance(one, type(base))]
+    assert run.loop.task.footprint().quantised == sum(one.in_features * one.out_features for one in held)
     assert type(net.model.connector.modality_projection.proj) is torch.nn.Linear
     assert run.result["after"]["loss"] < run.result["before"]["loss"] - 0.05
 

@@ -1,6 +1,7 @@
 """Source files, as people really save them, through to tokens."""
 
 import base64
+import csv
 import io
 import json
 
@@ -195,11 +196,46 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
         ("t.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n")),
         ("t.csv", 'image, question, answer\na.png, "what, then", "red"\nb.png, "a\nb", 007'),
         ("t.json", JSONL),
+        ("t.jsonl", "\ufeff" + json.dumps(ROWS, indent=1)),
+        ("t.csv", CSV.replace("image,", "Image Name,")),
         ("t.json", "\ufeff" + json.dumps({"data": ROWS}, indent=1)),
     ],
 )
 def test_a_file_as_people_save_it(read, name, text):
     assert read(text.encode(), "qa", name=name) == (CLEAN, [])
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr], ids=["json", "pandas"])
+@pytest.mark.parametrize(
+    ("form", "record"),
+    [
+        ("alpaca", {"instruction": "a", "output": "b", "history": [["it's", "d"]]}),
+        ("qa", {"question": "a", "answers": ["b", "c"], "images": ["a.png", "b.png"]}),
+        ("llava", {"conversations": said("a", "b")}),
+    ],
+)
+def test_a_list_in_a_tables_cell(read, form, record, write):
+    table = io.StringIO()
+    csv.writer(table).writerows([record, [write(v) if isinstance(v, list) else v for v in record.values()]])
+    samples, rejects = read(table.getvalue().encode(), form, name="t.csv")
+    assert (samples, rejects) == (read([record], form)[0], []) and samples[0].endswith("«b<|im_end|>»")
+
+
+def test_what_only_looks_like_a_list(read):
+    code, printed = {"question": "a", "answer": "['b', 'c']"}, {"question": "a", "answers": "['b' 'c']"}
+    samples, rejects = read([code, printed], "qa")
+    assert samples == [exchange("a", "['b', 'c']")] and "no commas" in rejects[0][1]
+
+
+def test_a_flag_as_text(read):
+    def chat(weight):
+        turns = said("a", "b", "c", "d")
+        return {"conversations": [turns[0], turns[1] | {"weight": weight}, *turns[2:]]}
+
+    samples, rejects = read([chat(weight) for weight in (0, "0", "0.0", "1", None, "n/a")], "llava")
+    assert [sample.count("«") for sample in samples] == [1, 1, 1, 2, 2] and "'weight' must be" in rejects[0][1]
+    reviews = [REVIEW | {"is_meta_review": flag} for flag in ("false", "True")]
+    assert len(read([{"title": "T", "abstract": "A", "reviews": reviews}], "openreview")[0]) == 1
 
 
 def test_parquet_with_embedded_images_a_folder_and_a_glob(read, tmp_path):
@@ -286,6 +322,20 @@ def test_an_overlong_sample_loses_prompt_text_only(read):
     assert "left<|im_end|>" in sample and 55 <= read.rows[0]["size"] <= 60
     assert "chat.max_length" in read([record], "qa", "chat.max_length=60", "chat.overlong=reject")[1][0][1]
     assert "chat.max_length" in read([record | {"answer": "no " * 80}], "qa", "chat.max_length=60")[1][0][1]
+
+
+def test_a_limit_on_the_prompt_alone(read):
+    record = {"question": "top " + "red blue " * 200 + "left", "answer": "no " * 80}
+    (sample,), _ = read([record], "qa", "chat.max_prompt_length=50")
+    assert 45 <= read.rows[0]["prompt_length"] <= 50 and sample.endswith(f"«{record['answer']}<|im_end|>»")
+    ((_, reason),) = read([record], "qa", "chat.max_prompt_length=50", "chat.overlong=reject")[1]
+    assert "its prompt has" in reason and "chat.max_prompt_length, 50" in reason
+
+
+def test_the_group_of_a_text_sample_is_fixed_for_good(read):
+    """It decides the order of samples and the held-out share, so stored runs depend on it."""
+    read([{"title": "T", "abstract": "It's é.", "text": "B", "reviews": [REVIEW]}], "openreview")
+    assert read.rows[0]["group"] == 67248329761240530
 
 
 NINE = [

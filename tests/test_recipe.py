@@ -45,6 +45,7 @@ def test_paths_start_from_the_recipe_or_from_the_command_line(file, tmp_path):
         ("trian.lr=1", "did you mean 'train'"),
         ("train.lr=fast", "train.lr: Input should be a valid number"),
         ("train.lr=.nan", "finite"),
+        ("tracking.name=2024-01-02", "put it in quotes"),
         ("train.lr", "write key=value"),
         ("data.train.3.path=x", "list position from 0 to 1"),
         ("scale.workers=[3,2]", "min no larger than max"),
@@ -71,6 +72,20 @@ def test_bad_yaml(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_recipe(tmp_path / "r.yaml")
+
+
+def test_a_heading_whose_entries_are_commented_out(file):
+    assert load_recipe(file, ["data.validation=", "model.processor=", "eval="]) == load_recipe(file)
+
+
+def test_a_deepspeed_file_as_people_save_it(file, tmp_path):
+    config = {"bf16": {"enabled": "false"}, "fp16": {"enabled": "False"}, "zero_optimization": {"stage": "3"}}
+    (tmp_path / "ds.json").write_text("\ufeff" + json.dumps(config | {"gradient_clipping": "Auto"}))
+    recipe = load_recipe(file, ["scale.deepspeed=ds.json", "scale.zero='3'"])
+    assert (recipe.train.precision, recipe.scale.zero, recipe.train.max_grad_norm) == ("fp32", 3, 1)
+    (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true},}')
+    with pytest.raises(UserError, match=r"ds\.json is not valid JSON: .* line 1"):
+        load_recipe(file, ["scale.deepspeed=ds.json"])
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "pipelines").glob("*.yaml")), ids=lambda path: path.name)

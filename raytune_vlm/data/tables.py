@@ -74,7 +74,7 @@ def units(file: str, columns: Sequence[Sequence[str]]) -> Iterator[Unit]:
     """`columns` are those a table must have, each with its spellings. They tell a CSV's separator and header."""
     suffix = "." + storage.name(file).lower().rpartition(".")[2]
     if suffix in (".jsonl", ".ndjson"):
-        return _line_units(file)
+        return _json_units(file) if _is_one_list(file) else _line_units(file)
     if suffix == ".parquet":
         return _parquet_units(file)
     if suffix in (".csv", ".tsv"):
@@ -96,6 +96,17 @@ def read_text(file: str) -> str:
         return storage.read(file).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
+
+
+def _is_one_list(file: str) -> bool:
+    """Whether a file that is named JSONL holds one JSON list, as `json.dump` leaves it."""
+    with storage.open_file(file) as opened:
+        if opened.size() > WHOLE_FILE_LIMIT or not opened.read(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+            return False
+    try:
+        return all(isinstance(record, dict) for record in json.loads(storage.read(file)))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _parse_line(line: bytes) -> Any:

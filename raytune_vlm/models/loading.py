@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.models.families import family_of, roots
+from raytune_vlm.models.families import Family, Towers, family_of, roots
 from raytune_vlm.models.files import ModelFiles
 from raytune_vlm.models.settings import ModelSettings, Precision
 
@@ -59,6 +60,20 @@ def load_skeleton(files: ModelFiles, settings: ModelSettings) -> Any:
         raise UserError(f"model: cannot build {files.name}: {str(error).splitlines()[0]}") from None
 
 
+def _never_quantised(towers: Towers) -> list[str]:
+    return ["lm_head", *(root for modules in towers.values() for root in roots(modules))]
+
+
+def count_quantisable(skeleton: Any, family: Family) -> int:
+    """The weights that `model.quantization` would quantise, in a model that has no adapters yet."""
+    kept = tuple(f"{root}." for root in _never_quantised(family.towers_in(skeleton)))
+    return sum(
+        module.weight.numel()
+        for name, module in skeleton.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and not f"{name}.".startswith(kept)
+    )
+
+
 def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision, device: torch.device) -> Any:
     """Quantised weights go straight to `device`. Others stay on the CPU, or are sharded as they load under ZeRO-3."""
     options: dict[str, Any] = {}
@@ -72,7 +87,7 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=settings.double_quantization,
             bnb_4bit_compute_dtype=DTYPES[precision],
-            llm_int8_skip_modules=["lm_head", *(root for modules in towers.values() for root in roots(modules))],
+            llm_int8_skip_modules=_never_quantised(towers),
         )
     try:
         return _auto_class(files).from_pretrained(

@@ -1,5 +1,6 @@
 """Settles how the engine runs, from the recipe, a user's DeepSpeed JSON and the hardware. Imports no DeepSpeed."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,16 @@ class Layout:
     config: dict[str, Any]  # DeepSpeed's
 
 
+def _unquoted(value: Any) -> Any:
+    """A number or a Boolean that was written as text. DeepSpeed would take "false" for true."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
 def _given(config: dict[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config or {}) if value != "auto"}
+    return {key: _unquoted(value) for key, value in flatten(config or {}) if str(value).strip().lower() != "auto"}
 
 
 def implied_settings(config: dict[str, Any] | None) -> dict[str, Any]:

@@ -173,7 +173,15 @@ class ScaleSettings(Settings):
             return value
         if not storage.exists(path := resolve_path(value, info)):
             raise ValueError(f"there is no file {path}")
-        return json.loads(read_text(path))
+        try:
+            return json.loads(read_text(path))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+    @field_validator("zero", mode="before")
+    @classmethod
+    def _quoted_or_not(cls, value: Any) -> Any:
+        return int(value) if value in ("0", "1", "2", "3") else value
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -1,7 +1,9 @@
 """The one shape that every chat format is read into, and lenient access to a record's fields."""
 
+import ast
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +11,14 @@ from typing import Any
 from raytune_vlm.data.tables import field_name
 from raytune_vlm.errors import RecordError
 
+_NO_COMMA = re.compile(r"""\s*\[+('(\\.|[^'\\])*'|"(\\.|[^"\\])*")\s+['"]""")
+
 
 @dataclass(frozen=True)
 class Text:
     text: str
     body: bool = False  # a long text whose end is the first thing to go when the sample is too long
-    # In a turn that is not the assistant's: learn this text too. Stored rows are grouped by the repr, so not in it.
-    trained: bool = field(default=False, repr=False)
+    trained: bool = False  # in a turn that is not the assistant's: learn this text too
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,7 @@ class Image:
 class Turn:
     role: str
     parts: list[Text | Image]
-    calls: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # tool calls in OpenAI's shape, with their arguments parsed
+    calls: list[dict[str, Any]] = field(default_factory=list)  # tool calls in OpenAI's shape, arguments parsed
     trained: bool = True  # only ever matters for the assistant
     extras: dict[str, Any] = field(default_factory=dict)  # more that a template may read, such as `tool_call_id`
 
@@ -39,6 +40,13 @@ class Conversation:
     turns: list[Turn]
     tools: list[Any] = field(default_factory=list)
     also_right: Sequence[str] = ()  # other correct forms of the last answer
+
+    def opening(self) -> str:
+        """The first question's text, as a key. Stored rows are grouped and split by this spelling, so it is fixed."""
+        if (first := next((turn for turn in self.turns if turn.role == "user"), None)) is None:
+            return ""
+        texts = (f"Text(text={part.text!r}, body={part.body})" for part in first.parts if isinstance(part, Text))
+        return f"[{', '.join(texts)}]"
 
 
 def as_text(value: Any) -> str:
@@ -51,18 +59,41 @@ def as_text(value: Any) -> str:
     return text.replace("\r\n", "\n")
 
 
-def as_list(value: Any) -> list[Any]:
-    """A list, a list written as JSON in a table's cell, or one value."""
-    if isinstance(value, str) and value.lstrip().startswith(('["', "[{", "[]", "[\n")):
+def as_flag(value: Any, name: str) -> bool | None:
+    """A Boolean or a number, or one of them as text. None where it is not given."""
+    text = as_text(value).strip().lower()
+    try:
+        return {"": None, "true": True, "false": False}[text] if text in ("", "true", "false") else float(text) != 0
+    except ValueError:
+        raise RecordError(f"its '{name}' must be a number, true or false, not {value!r:.60}") from None
+
+
+def as_list(value: Any, may_be_text: bool = False) -> list[Any]:
+    """A list, one written in a table's cell as JSON or by pandas, or one value.
+
+    Where the value `may_be_text`, such as an answer that is code, only a flat JSON list is taken apart.
+    """
+    starts = ('["', "[{", "[]", "[\n", *(() if may_be_text else ("['", "[[")))
+    if isinstance(value, str) and value.lstrip().startswith(starts):
         try:
             value = json.loads(value)
-        except ValueError:
-            return [value]
+        except (ValueError, RecursionError):
+            return [value] if may_be_text else _python_list(value)
     return value if isinstance(value, list) else [] if value is None or value == "" else [value]
 
 
+def _python_list(text: str) -> list[Any]:
+    try:
+        value = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return [text]
+    if _NO_COMMA.match(text):  # Python would join its items
+        raise RecordError(f"the list {text:.60} has no commas, as NumPy prints one; save the table as JSONL")
+    return value if isinstance(value, list) else [text]
+
+
 class Fields:
-    """A record's fields, whatever their letter case, under the names that the source gives them."""
+    """A record's fields, whatever their letter case and spacing, under the names that the source gives them."""
 
     def __init__(self, record: Any, renamed: Mapping[str, str] | None = None, labelled: bool = True) -> None:
         if not isinstance(record, dict):
@@ -74,6 +105,9 @@ class Fields:
 
     def _key(self, names: Sequence[str]) -> str | None:
         present = [key for key in self._names(names) if key in self.values]
+        if not present:  # a spreadsheet's `Image Name` is `image_name`
+            worded = (name.replace("_", gap) for name in self._names(names) if "_" in name for gap in " -")
+            present = [key for key in worded if key in self.values]
         return next((key for key in present if self.values[key] is not None), next(iter(present), None))
 
     def _names(self, names: Sequence[str]) -> Sequence[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytune_vlm.errors import RecordError
 from raytune_vlm.settings import plug_in
-from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_list, as_text
+from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_flag, as_list, as_text
 from raytune_vlm.tasks.chat.reviews import read_paper
 
 IMAGE = ("image", "images", "image_name", "image_path", "imgname")
@@ -92,10 +92,10 @@ def read_pairs(fields: Fields) -> list[Conversation]:
     return _exchange(fields, fields.text("prompt"), fields.answer("response", "completion"))
 
 
-def _references(value: Any) -> list[str]:
+def _references(value: Any, may_be_text: bool = True) -> list[str]:
     """VQAv2 has a list of `{answer: ...}`, and SQuAD `{text: [...], answer_start: [...]}`."""
     texts = []
-    for one in as_list(value):
+    for one in as_list(value, may_be_text):
         wrapped = isinstance(one, dict) and ("answer" in one or {"text", "answer_start"} <= one.keys())
         texts += _references(one.get("answer", one.get("text"))) if wrapped else [as_text(one)]
     return [text for text in texts if text.strip()]
@@ -103,7 +103,7 @@ def _references(value: Any) -> list[str]:
 
 def read_qa(fields: Fields) -> list[Conversation]:
     fields.answer("answer", "answers")
-    answers = _references(fields.get("answer", "answers")) or [""]
+    answers = _references(fields.get("answer", "answers"), may_be_text=fields.get("answer") is not None) or [""]
     return _exchange(fields, fields.text("question"), answers[0], answers[1:])
 
 
@@ -145,7 +145,8 @@ def _turn(value: Any) -> Turn:
     is_parts = isinstance(content, list) and role != "tool" and any(isinstance(part, dict) for part in content)
     parts = [_part(part) for part in (content if is_parts else [as_text(content)])]
     extras = {key: as_text(message.get(key)) for key in ("tool_call_id", "reasoning_content") if message.get(key)}
-    return Turn(role, parts, [_call(call) for call in calls], message.get("weight") != 0, extras)
+    trained = as_flag(message.get("weight"), "weight") is not False
+    return Turn(role, parts, [_call(call) for call in calls], trained, extras)
 
 
 def _read_turns(fields: Fields, *names: str) -> list[Conversation]:

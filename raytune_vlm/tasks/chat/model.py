@@ -26,8 +26,8 @@ class ChatModel(TaskModel):
     def __init__(self, task: "ChatTask", placement: Placement) -> None:
         super().__init__(placement)
         self.task, self.family, self.dtype = task, task.family, DTYPES[placement.precision]
-        if self.family.opaque and placement.sharded:
-            raise UserError(f"scale.zero: stage 3 needs an image-text model's fast paths, but {task.plain}")
+        if placement.sharded and (reason := task.why_not_sharded()):
+            raise UserError(f"scale.zero: {reason}")
         seed = torch.initial_seed()
         self.net = load_model(task.files, task.model, placement.precision, placement.device)
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike

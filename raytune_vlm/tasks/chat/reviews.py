@@ -6,7 +6,7 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.errors import EmptyRecord, RecordError
-from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Text, Turn, as_list, as_text
+from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Text, Turn, as_flag, as_list, as_text
 
 # Review forms, each known by its first field: ICLR from 2024, ICLR 2023, and PeerRead.
 _FORMS = (
@@ -53,7 +53,8 @@ def read_paper(paper: Fields) -> list[Conversation]:
     prompt = [Turn("system", [Text(system)]), Turn("user", [*question, Text("Write your review of this paper.")])]
     if not paper.labelled:
         return [Conversation(prompt)]
-    reviews = [review for review in map(Fields, as_list(paper.need("reviews"))) if not review.get("is_meta_review")]
+    notes = map(Fields, as_list(paper.need("reviews")))
+    reviews = [note for note in notes if not as_flag(note.get("is_meta_review"), "is_meta_review")]
     if not reviews:
         raise EmptyRecord("the paper has no reviews")
     try:

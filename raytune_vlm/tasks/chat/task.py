@@ -29,7 +29,7 @@ from raytune_vlm.tasks.view import Figure, Piece, View, pieces_of
 if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
 
-_READER_VERSION = 1  # raise it when the same record would give other tokens
+_READER_VERSION = 2  # raise it when the same record would give other tokens
 _tokenisers: dict[str, Tokeniser] = {}  # a loader process gets a new copy of the task with every call
 
 
@@ -56,10 +56,7 @@ class ChatTask(Task):
         self.plain = why_not_packable(self.files.config, options.max_length, model.trust_remote_code)
         if self.plain and self.family.towers:
             self.family = replace(self.family, pixel_inputs=(), grid_positions=False)
-        later = set() if options.max_prompt_length else {"max_prompt_length"}  # so that older caches stay in use
-        self._text_key = fingerprint(
-            _READER_VERSION, self.files.text_key, model.processor, options.model_dump(exclude=later)
-        )
+        self._text_key = fingerprint(_READER_VERSION, self.files.text_key, model.processor, options.model_dump())
 
     @property
     def tokeniser(self) -> Tokeniser:
@@ -135,12 +132,10 @@ class ChatTask(Task):
 
     def _row(self, conversation: Conversation, pictures: list[Picture], name: str) -> Row:
         tokens = self.tokeniser(conversation, pictures)
-        # Before any shortening, so that a paper's reviews stay one group.
-        opening = next((repr(turn.parts) for turn in conversation.turns if turn.role == "user"), "")
         return Row(
             columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right]},
             size=len(tokens.ids),
-            group=pictures[0].key if pictures else fingerprint(opening),
+            group=pictures[0].key if pictures else fingerprint(conversation.opening()),  # as it was before shortening
             shared=tokens.shared(),
             images=pictures,
             encoded_bytes=self.encoded_bytes(tokens.grids),
@@ -216,14 +211,18 @@ class ChatTask(Task):
 
         skeleton = loading.load_skeleton(self.files, self.model)
         selection = tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
+        quantised = loading.count_quantisable(skeleton, self.family) if self.model.quantization else 0
         tuning.apply(skeleton, selection, self.lora)
-        return Footprint(*count(skeleton.parameters()), self.activations(skeleton))
+        return Footprint(*count(skeleton.parameters()), self.activations(skeleton), quantised)
 
     @classmethod
     def write_demo(cls, folder: Path) -> str:
         from raytune_vlm.tasks.chat.screens import write_demo
 
         return write_demo(folder)
+
+    def why_not_sharded(self) -> str | None:
+        return f"stage 3 needs an image-text model's fast paths, but {self.plain}" if self.family.opaque else None
 
     def why_not_frozen(self) -> str | None:
         if self.family.opaque:
