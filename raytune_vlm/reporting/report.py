@@ -1,48 +1,92 @@
-"""report.html: one self-contained page of a run's curves, scores and example predictions."""
+"""report.html: a run's scores, curves, time and predictions, or a sweep's trials."""
 
-import json
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from raytune_vlm import storage
+from raytune_vlm.reporting.charts import Chart, curve_chart, scatter_chart
+from raytune_vlm.reporting.examples import Scored, choose_examples
+from raytune_vlm.reporting.pages import write_page
 from raytune_vlm.reporting.terminal import number
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import curves, read_metrics
 
-_EXAMPLES, _POINTS = 20, 500
-_pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__.rpartition(".")[0], "."), autoescape=True)
-_pages.filters["number"] = number
+STAGES = ("before", "plain", "after", "test")
+_CURVES = 100  # trials whose curves are drawn, from the top of the leaderboard
+_COLOURS = 8  # trials with a colour of their own; the rest share the next one
 
 
-def _chart(name: str, points: Sequence[tuple[int, float]]) -> dict[str, Any]:
-    """Points scaled into the template's 300 by 120 box."""
-    shown = [*points[: -1 : len(points) // _POINTS + 1], points[-1]]
-    low, high = min(value for _, value in shown), max(value for _, value in shown)
-    first, last = shown[0][0], shown[-1][0]
-    places = [
-        (round(300 * (step - first) / (last - first or 1), 1), round(120 * (high - value) / (high - low or 1), 1))
-        for step, value in shown
-    ]
-    return {"name": name, "places": places, "low": low, "high": high, "first": first, "last": last}
-
-
-def write_report(folder: RunFolder, result: Mapping[str, Any]) -> None:
-    series: dict[str, list[tuple[int, float]]] = {}
-    for line in read_metrics(folder.uri):
+def _series(run: str) -> dict[str, list[tuple[float, float]]]:
+    series = defaultdict(list)
+    for line in read_metrics(run):
         for name, value in curves(line).items():
-            if name in ("loss", "lr", "grad_norm") or name.startswith("validation/"):
-                series.setdefault(name, []).append((line["step"], value))
-    file = folder.path("predictions.jsonl")
-    lines = storage.read(file).splitlines() if storage.exists(file) else []
-    stages = {stage: result[stage] for stage in ("before", "plain", "after", "test") if result.get(stage)}
-    page = _pages.get_template("report.html.jinja").render(
+            if name.startswith(("loss", "lr", "grad_norm", "tokens_per_second")) or "/" in name:
+                series[name].append((line["step"], value))
+    return dict(sorted(series.items(), key=lambda one: (not one[0].startswith("loss"), "/" not in one[0])))
+
+
+def _time_spent(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Seconds by activity, added over these runs."""
+    spent: Counter[str] = Counter()
+    for result in results:
+        spent.update({key.removesuffix("_seconds"): value for key, value in result.items() if "seconds" in key})
+    inside = sum(spent[key] for key in ("encoding", "training", "scoring", "saving"))
+    parts = {
+        "Reading data": spent["reading"],
+        "Encoding images": spent["encoding"],
+        "Starting workers and loading the model": spent["seconds"] - inside,
+        "Training": spent["training"] - spent["waiting"],
+        "Waiting for data": spent["waiting"],
+        "Scoring": spent["scoring"],
+        "Saving": spent["saving"],
+    }
+    return {name: seconds for name, seconds in parts.items() if seconds >= 0.05} if spent["training"] else {}
+
+
+def _trial_curves(folder: RunFolder, result: Mapping[str, Any], colours: Mapping[str, int]) -> list[Chart]:
+    series = {trial["id"]: _series(folder.path("trials", trial["id"])) for trial in result["trials"][:_CURVES]}
+    names = dict.fromkeys([f"validation/{result['metric']}", "validation/loss", "loss"])
+    by_trial = {name: {trial: one.get(name, []) for trial, one in series.items()} for name in names}
+    return [curve_chart(name, one, colours) for name, one in by_trial.items() if any(one.values())]
+
+
+def _parameter_charts(result: Mapping[str, Any], colours: Mapping[str, int]) -> list[Chart]:
+    metric, points = result["metric"], defaultdict(list)
+    for trial in result["trials"]:
+        for key, value in trial["params"].items() if trial["metrics"].get(metric) is not None else ():
+            score = trial["metrics"][metric]
+            hint = f"{trial['id']}, {trial['status']}: {number(value)} gives {number(score)}"
+            look = {"colour": colours[trial["id"]], "hollow": trial["status"] != "finished", "hint": hint}
+            points[key].append((value, score, look))
+    return [scatter_chart(f"{metric} by {key}", key, some) for key, some in points.items()]
+
+
+def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | None = None) -> None:
+    """With `scored`, the predictions are ranked and shown with their pictures."""
+    stages = {stage: result[stage] for stage in STAGES if result.get(stage)}
+    values: dict[str, Any]
+    if trials := result.get("trials"):
+        colours = {trial["id"]: min(place, _COLOURS) for place, trial in enumerate(trials)}
+        results = [RunFolder(folder.path("trials", trial["id"])).result() or {} for trial in trials]
+        values = {
+            "colours": colours,
+            "seconds": [one.get("seconds") for one in results],
+            "charts": _trial_curves(folder, result, colours),
+            "parameters": _parameter_charts(result, colours),
+            "spent": _time_spent(results),
+        }
+    else:
+        charts = [curve_chart(name, {name: points}) for name, points in _series(folder.uri).items()]
+        values = {"charts": charts, "spent": _time_spent([result])}
+    write_page(
+        folder.path("report.html"),
+        "report",
         name=storage.name(folder.uri),
         result=result,
         stages=stages,
         metrics=list(dict.fromkeys(name for scores in stages.values() for name in scores)),
-        charts=[_chart(name, points) for name, points in series.items()],
-        examples=[json.loads(line) for line in lines[:: len(lines) // _EXAMPLES + 1]],
+        directions={"loss": "min", **(scored.task.metrics if scored else {})},
+        examples=choose_examples(folder.path("predictions.jsonl"), scored),
+        **values,
     )
-    storage.write(folder.path("report.html"), page.encode(errors="replace"))

@@ -1,0 +1,38 @@
+"""Fills in a page. Each is one file without scripts, in which users' text is escaped."""
+
+from typing import Any
+
+import jinja2
+
+from raytune_vlm import storage
+from raytune_vlm.reporting.figures import draw
+from raytune_vlm.reporting.terminal import number, without_secrets
+
+_LONGEST_TEXT = 3000
+
+
+def _shortened(text: Any) -> str:
+    text, half = text if isinstance(text, str) else number(text), _LONGEST_TEXT // 2
+    left_out = len(text) - _LONGEST_TEXT
+    return f"{text[:half]} [… {left_out:,} characters not shown …] {text[-half:]}" if left_out > 100 else text
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+_pages = jinja2.Environment(loader=jinja2.PackageLoader("raytune_vlm.reporting"), autoescape=True, trim_blocks=True)
+_pages.filters |= {
+    "number": number,
+    "count": "{:,}".format,
+    "duration": duration,
+    "shortened": _shortened,
+    "without_secrets": without_secrets,
+    "draw": draw,
+}
+
+
+def write_page(uri: str, template: str, **values: Any) -> None:
+    storage.write(uri, _pages.get_template(f"{template}.html.jinja").render(values).encode(errors="replace"))
