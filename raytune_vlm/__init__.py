@@ -1,4 +1,4 @@
-"""Fine-tune vision-language and chat models. Each verb of the command is a function here."""
+"""Fine-tune GUI agents, document readers, chat models and graph transformers. Each verb is a function here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.export import export
     from raytune_vlm.jobs.kuberay import kuberay
     from raytune_vlm.jobs.prepare import check, prepare
+    from raytune_vlm.jobs.preview import preview
     from raytune_vlm.jobs.train import train
     from raytune_vlm.jobs.tune import tune
     from raytune_vlm.recipe import Recipe, load_recipe
@@ -26,6 +27,7 @@ __all__ = [
     "load_recipe",
     "predict",
     "prepare",
+    "preview",
     "train",
     "tune",
 ]

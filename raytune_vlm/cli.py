@@ -9,7 +9,7 @@ import raytune_vlm as api
 from raytune_vlm.errors import RunError, UserError
 
 app = typer.Typer(
-    help="Fine-tune vision-language and chat models with Ray, DeepSpeed and LoRA.",
+    help="Fine-tune GUI agents, document readers, chat models and graph transformers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -37,8 +37,19 @@ def demo(
 
 @app.command()
 def check(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Check a recipe and its data without loading weights."""
+    """Check a recipe and its data, and size the run up, without loading weights."""
     api.check(recipe, overrides or ())
+
+
+@app.command()
+def preview(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(help="How many to show, up to 200.")] = 12,
+    output: Annotated[str | None, typer.Option(help="The page. Default: preview.html in the run's folder.")] = None,
+) -> None:
+    """Write a page of samples as the model gets them, with their lengths and the rejects."""
+    api.preview(recipe, overrides or (), samples=samples, output=output)
 
 
 @app.command()

@@ -121,8 +121,12 @@ def _write(uri: str, table: pa.Table, **options: Any) -> None:
     storage.write(uri, buffer.getvalue())
 
 
+def stored_files(shard: Shard) -> list[str]:
+    return [_file(shard.uri, part) for part in ("rows", "images")[: 2 if shard.images else 1]]
+
+
 def is_whole(shard: Shard) -> bool:
-    return all(storage.exists(_file(shard.uri, part)) for part in ("rows", "images")[: 2 if shard.images else 1])
+    return all(map(storage.exists, stored_files(shard)))
 
 
 def read_rows(uri: str, columns: list[str] | None = None) -> pa.Table:

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from raytune_vlm.errors import RunError
-from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.preparation import Preparation
 from raytune_vlm.jobs.runtime import Runtime
 from raytune_vlm.recipe import Recipe
-from raytune_vlm.reporting.report import write_report
+from raytune_vlm.reporting.examples import Scored
+from raytune_vlm.reporting.report import STAGES, write_report
 from raytune_vlm.reporting.terminal import Terminal, quiet, without_secrets
 from raytune_vlm.reporting.tracking import Follower
 from raytune_vlm.training.folder import RunFolder
@@ -40,15 +41,20 @@ def stop_on_signals(sink: Sink) -> Iterator[threading.Event]:
 
 
 @contextmanager
-def recorded(folder: RunFolder, records: dict[str, int]) -> Iterator[dict[str, Any]]:
-    """A result to fill in. However the block ends, result.json says so."""
+def recorded(
+    folder: RunFolder, records: dict[str, int], scored: Callable[[], Scored | None] = lambda: None
+) -> Iterator[dict[str, Any]]:
+    """A result to fill in. However the block ends, result.json and report.html say so."""
     result: dict[str, Any] = {"status": "failed", "records": records, "before": None, "after": None, "test": None}
-    started = time.monotonic()
+    started, earlier = time.monotonic(), {line["time"] for line in read_metrics(folder.uri)}
 
     def write() -> None:
-        result.setdefault("steps", max((line["step"] for line in read_metrics(folder.uri)), default=0))
+        lines = read_metrics(folder.uri)
+        result.setdefault("steps", max((line["step"] for line in lines), default=0))
         result["seconds"] = round(time.monotonic() - started, 1)
-        write_report(folder, result)
+        if resumed := max((line["step"] for line in lines if line["time"] in earlier), default=0):
+            result["resumed_from"] = resumed
+        write_report(folder, result, scored() if result["status"] == "finished" else None)
         folder.write_result(result)
 
     try:
@@ -121,7 +127,7 @@ def conduct(
                 if not result.get("tracking", {}).get("delivered"):
                     result = deliver(follower, folder)
         if result["status"] == "finished":
-            terminal.scores({stage: result.get(stage) for stage in ("before", "plain", "after", "test")})
+            terminal.scores({stage: result.get(stage) for stage in STAGES})
             show_outputs(terminal, folder, result)
         else:
             where = "" if sweep else f" at step {result['steps']}"

@@ -15,7 +15,6 @@ _HEADING = "# Made by `raytune-vlm demo`. To train on your own data, copy it and
 _SWEEP = """\
 tune:
   metric: loss
-  trials: 4
   scheduler: none
   space:
     train.lr: {{grid: [{rates}]}}
@@ -33,8 +32,7 @@ def demo(
     The task is `chat`, or for a sweep `graph`, whose trials are quickest.
     """
     kind = find_task(task or ("graph" if sweep else "chat"))
-    usual = "demo-sweep" if sweep and not task else "-".join(["demo", kind.name] + ["sweep"] * sweep)
-    folder = Path(output or f"runs/{usual}".replace("demo-chat", "demo", not sweep))
+    folder = Path(output or "runs/demo" + f"-{kind.name}" * bool(task) + "-sweep" * sweep)
     file = folder / "demo.yaml"
     if not file.exists():
         (folder / "data").mkdir(parents=True, exist_ok=True)

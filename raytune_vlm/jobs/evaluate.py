@@ -11,7 +11,7 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.answer import Answerer
-from raytune_vlm.jobs.prepare import SPLITS, Preparation
+from raytune_vlm.jobs.preparation import SPLITS, Preparation
 from raytune_vlm.jobs.runtime import Runtime
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
 from raytune_vlm.reporting.terminal import quiet

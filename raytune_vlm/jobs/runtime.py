@@ -15,12 +15,11 @@ from typing import Any, Self
 
 import psutil
 
-from raytune_vlm import storage
 from raytune_vlm.errors import UserError
+from raytune_vlm.jobs.sharing import require_shared
 from raytune_vlm.models.settings import Device
 from raytune_vlm.training.settings import ScaleSettings
 
-_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's files on each node
 _LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 OFFLINE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
@@ -193,23 +192,8 @@ class Runtime:
         """Refuse paths that other nodes cannot see, and `written` ones that would vanish with the job."""
         if self.local:
             return
-        import ray
-
         self.start()
-        for key in (key for key in written if _WORKING_DIRECTORY in paths.get(key, "")):
-            raise UserError(
-                f"{key}: it is inside the job's working directory, which Ray deletes when the job ends; "
-                "give an absolute path on shared storage, or a URI such as s3://bucket/runs/name"
-            )
-        local = {key: storage.locate(path)[1] for key, path in paths.items() if storage.is_local(path)}
-        here = ray.get_runtime_context().get_node_id()
-        others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
-        for key, path in local.items() if others or _autoscales() else ():
-            if _WORKING_DIRECTORY not in path and not _seen_by(path, others):
-                raise UserError(
-                    f"{key}: {path} is on this node only, and the cluster has others; "
-                    "give a URI such as s3://bucket/folder, or a folder that every node mounts"
-                )
+        require_shared(paths, written, _autoscales())
 
 
 def gpu_has_bf16() -> bool:
@@ -230,23 +214,6 @@ def _shut_down(started: set[psutil.Process]) -> None:
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def _seen_by(path: str, nodes: list[str]) -> bool:
-    import ray
-
-    if not nodes:  # they are yet to be scaled up, so only a mounted volume can be shared
-        return any(os.path.ismount(folder) for folder in [Path(path), *Path(path).parents][:-1])
-    look = ray.remote(num_cpus=0)(os.path.exists).options
-
-    def everywhere(probe: str) -> bool:
-        return all(ray.get([look(label_selector={"ray.io/node-id": node}).remote(probe) for node in nodes]))
-
-    folder = next(folder for folder in [Path(path), *Path(path).parents] if folder.is_dir())
-    if not os.access(folder, os.W_OK):
-        return everywhere(str(folder))
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
-        return everywhere(probe.name)
 
 
 def _autoscales() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.jobs.pipelines import OnDevice, make_steps, on_pool, rows_of
-from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.preparation import Preparation
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.protocol import Step, Task
 from raytune_vlm.tasks.steps import StepMaker

@@ -8,11 +8,12 @@ from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.conduct import conduct, recorded, stop_on_signals
 from raytune_vlm.jobs.evaluate import score_split
-from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.preparation import Preparation
 from raytune_vlm.jobs.runtime import Runtime, cores
 from raytune_vlm.jobs.sweep import Sweep, Trial
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.recipe import RecipeLike, load_recipe
+from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.reporting.terminal import Terminal
 from raytune_vlm.training.folder import RunFolder
 
@@ -66,12 +67,18 @@ class _Conductor:
         trial.folder.begin(ready.recipe.identity(), ready.inputs(), ready.recipe.to_yaml())
         return Launch(trial, Work.of(ready), ready.runtime.worker_resources(), ready.counts())
 
+    def _best(self) -> Scored:
+        """The best trial may have had a model and data of its own."""
+        ready = Preparation(self.sweep.recipe_of(self.sweep.leaderboard()[0]), self.runtime, lambda _: None)
+        ready.read(["validation"])
+        return Scored(ready.task, ready.sets["validation"])
+
     def run(self) -> None:
         from raytune_vlm.jobs.tuner import run_trials
 
         settings, terminal = self.sweep.settings, self.terminal
         terminal.say(f"{settings.count} trials, {self.runtime.runs} at a time, for the best {settings.metric}.")
-        with recorded(self.folder, self.base.counts()) as result, stop_on_signals(terminal) as stop:
+        with recorded(self.folder, self.base.counts(), self._best) as result, stop_on_signals(terminal) as stop:
             limit = threading.Timer(settings.time_limit or 1e9, stop.set)
             limit.daemon = True
             limit.start()

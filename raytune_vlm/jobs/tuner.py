@@ -20,6 +20,7 @@ from raytune_vlm.jobs.mailbox import Mailbox
 from raytune_vlm.jobs.runtime import environment, this_node
 from raytune_vlm.jobs.sweep import ENDED, Sweep, Trial
 from raytune_vlm.jobs.work import Work
+from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.training.journal import Event, Sink
 
 _STOP_MARK = "stopped-by-asha"
@@ -59,8 +60,9 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
 
     if storage.exists(mark):
         stop.set()
+    scored = Scored(launch.work.task, launch.work.splits["validation"])
     # A failed trial is in its result.json, and is no failure of the sweep.
-    with suppress(RunError, UserError), recorded(trial.folder, launch.records) as result:
+    with suppress(RunError, UserError), recorded(trial.folder, launch.records, lambda: scored) as result:
         result |= fit(launch.work, launch.resources, one_machine, sink, stop)
         if others:
             raise UserError(

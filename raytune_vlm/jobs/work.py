@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
-from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.preparation import Preparation
 from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.training.journal import Sink
 from raytune_vlm.training.layout import Layout

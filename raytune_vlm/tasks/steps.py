@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raytune_vlm.data.features import FeatureStore
@@ -13,6 +13,16 @@ from raytune_vlm.tasks.protocol import Sample, Step, Task
 # Shards are named by content, so what a loader process has read stays true.
 _rows = functools.lru_cache(4 * WINDOW_SHARDS)(read_rows)
 _images = functools.lru_cache(4 * WINDOW_SHARDS)(ShardImages)
+
+
+def load_sample(shard: str, row: int) -> Sample:
+    return Sample(_rows(shard).slice(row, 1).to_pylist()[0], (), lambda key: _images(shard).read(key))
+
+
+def drawn_sample(plan: Plan, draw: Draw, step: int) -> Sample:
+    source = plan.sets[draw.source]
+    features = FeatureStore(source.features).get if source.features else None
+    return replace(load_sample(source.shards[draw.shard].uri, draw.row), seed=draw.seed, features=features, step=step)
 
 
 @dataclass(frozen=True)
@@ -28,20 +38,9 @@ class StepMaker:
     def __call__(self, number: int) -> Step:
         draws = self.plan.draws(number)
         own = [draws[place] for place in balance(draws, self.world)[self.rank]]
-        samples = [self._sample(draw, number) for draw in own]
+        samples = [drawn_sample(self.plan, draw, number) for draw in own]
         about: list[dict[str, Any]] = [
             {"id": sample.row["id"], "place": draw[:3], **({} if self.training else self.task.reference(sample.row))}
             for draw, sample in zip(own, samples, strict=True)
         ]
         return Step(number, self.task.collate(samples, self.budget, self.training) if samples else [], about)
-
-    def _sample(self, draw: Draw, step: int) -> Sample:
-        source = self.plan.sets[draw.source]
-        uri = source.shards[draw.shard].uri
-        return Sample(
-            row=_rows(uri).slice(draw.row, 1).to_pylist()[0],
-            seed=draw.seed,
-            image=lambda key: _images(uri).read(key),
-            features=FeatureStore(source.features).get if source.features else None,
-            step=step,
-        )

@@ -207,7 +207,9 @@ class Loop:
 
     def _tally(self, split: str) -> Tally:
         limit = {"validation": self.scoring.max_samples, "train": self.scoring.train_samples}.get(split)
-        plan = Plan.once(self.plan.sets if split == "train" else self.splits[split], BATCH_SIZE * self.peers.world, limit)
+        plan = Plan.once(
+            self.plan.sets if split == "train" else self.splits[split], BATCH_SIZE * self.peers.world, limit
+        )
         any_rank = self.peers.any if self.engine.model.placement.sharded else bool
         self.engine.deepspeed.eval()
         own, whole, done = Tally(), Tally(), 0
