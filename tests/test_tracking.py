@@ -57,6 +57,16 @@ def test_tensorboard_and_wandb(recipe, tmp_path, monkeypatch):
     assert not (tmp_path / "mlflow.db").exists()
 
 
+def test_trackers_get_every_so_many_steps_and_tensorboard_a_folder_of_its_own(recipe, tmp_path):
+    run = fit(recipe)
+    state = deliver(run, every=2, name="mine", tensorboard=True, tensorboard_folder=tmp_path / "logs")
+    events = EventAccumulator(str(tmp_path / "logs/mine")).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [2, 4, 6]
+    assert [event.step for event in events.Scalars("validation/loss")] == [0, 3, 6]
+    points = mlflow.MlflowClient(state["uri"]).get_metric_history(state["run_id"], "loss")
+    assert [point.value for point in points] == run.curve()[1::2] and not (run.folder / "tensorboard").exists()
+
+
 @pytest.mark.parametrize("merge", [False, True])
 def test_an_export_is_registered_and_loads_back(recipe, tmp_path, monkeypatch, merge):
     run, oracle = fit(recipe, "train.best_metric=loss"), Oracle(recipe)

@@ -9,7 +9,7 @@ from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.training.folder import RunFolder
-from raytune_vlm.training.journal import curves, line_order, read_metrics
+from raytune_vlm.training.journal import curves, line_order, tracked_lines
 
 
 def require_extras(settings: TrackingSettings) -> None:
@@ -19,9 +19,18 @@ def require_extras(settings: TrackingSettings) -> None:
 
 
 class TensorBoardSync:
-    """Writes one event file into the run's folder, whole each time, so that no step is in it twice."""
+    """Writes one event file for a run, whole each time, so that no step is in it twice."""
 
     name = "TensorBoard"
+
+    def __init__(self, settings: TrackingSettings | None = None, output: str = "") -> None:
+        self.settings, self.output = settings or TrackingSettings(), output
+
+    def _place(self, folder: RunFolder) -> str:
+        if not self.settings.tensorboard_folder:
+            return folder.path("tensorboard")
+        trial = [] if folder.uri == self.output else [storage.name(folder.uri)]
+        return storage.join(self.settings.tensorboard_folder, self.settings.name or storage.name(self.output), *trial)
 
     def sync(self, folder: RunFolder, record: dict[str, Any], result: dict[str, Any] | None) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -30,13 +39,13 @@ class TensorBoardSync:
         with tempfile.NamedTemporaryFile() as file:
             writer = RecordWriter(file)
             writer.write(Event(file_version="brain.Event:2").SerializeToString())
-            for line in read_metrics(folder.uri):
+            for line in tracked_lines(folder.uri, self.settings.every):
                 values = [{"tag": name, "simple_value": value} for name, value in curves(line).items()]
                 writer.write(
                     Event(wall_time=line["time"], step=line["step"], summary={"value": values}).SerializeToString()
                 )
             writer.flush()
-            storage.copy(file.name, folder.path("tensorboard", "events.out.tfevents.0"))
+            storage.copy(file.name, storage.join(self._place(folder), "events.out.tfevents.0"))
 
 
 class WandbSync:
@@ -66,7 +75,7 @@ class WandbSync:
             self._runs[folder.uri].define_metric("*", step_metric="step")
         run = self._runs[folder.uri]
         delivered = run.step  # its own counter stands for the line, and survives a resume
-        for line in read_metrics(folder.uri):
+        for line in tracked_lines(folder.uri, self.settings.every):
             if line_order(line) >= delivered:
                 run.log({"step": line["step"], **curves(line)}, step=line_order(line), commit=True)
         if result:

@@ -14,7 +14,7 @@ from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.reporting.terminal import without_secrets
 from raytune_vlm.settings import fingerprint, flatten, parse_yaml
 from raytune_vlm.training.folder import RunFolder
-from raytune_vlm.training.journal import curves, line_order, read_metrics
+from raytune_vlm.training.journal import curves, line_order, tracked_lines
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "stopped": "KILLED"}
 _ARTIFACTS = ("recipe.yaml", "result.json", "report.html", "predictions.jsonl", "rejects.jsonl", "best.yaml")
@@ -89,7 +89,8 @@ class MlflowSync:
         if folder.uri not in self.run_ids:
             self.run_ids[folder.uri] = self._open(folder, record)
         run_id = self.run_ids[folder.uri]
-        lines = [line for line in read_metrics(folder.uri) if line_order(line) > self._delivered[folder.uri]]
+        lines = tracked_lines(folder.uri, self.settings.every)
+        lines = [line for line in lines if line_order(line) > self._delivered[folder.uri]]
         for start in range(0, len(lines), 50):
             some = lines[start : start + 50]
             metrics = [

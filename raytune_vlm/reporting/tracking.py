@@ -31,7 +31,7 @@ class Follower:
         self.mlflow = MlflowSync(settings, output) if settings.mlflow else None
         self._trackers: list[Tracker] = [self.mlflow] if self.mlflow else []
         require_extras(settings)
-        self._trackers += [TensorBoardSync()] if settings.tensorboard else []
+        self._trackers += [TensorBoardSync(settings, output)] if settings.tensorboard else []
         self._trackers += [WandbSync(settings, output)] if settings.wandb else []
         self._closed: dict[tuple[str, str], Any] = {}
         self._failing: set[str] = set()

@@ -19,6 +19,11 @@ def read_metrics(run: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in storage.read(uri).split(b"\n")[:-1]] if storage.exists(uri) else []
 
 
+def tracked_lines(run: str, every: int) -> list[dict[str, Any]]:
+    """The lines that trackers get: all evaluations, and every so many steps."""
+    return [line for line in read_metrics(run) if "validation" in line or line["step"] % every == 0]
+
+
 def line_order(line: dict[str, Any]) -> int:
     """Grows with each line, and is the same when a resumed run writes the line again."""
     return 2 * line["step"] + ("validation" in line)
