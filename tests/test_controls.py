@@ -276,6 +276,13 @@ def test_early_stopping_and_the_best_weights(recipe):
     )
 
 
+def test_a_sweeps_metric_that_the_data_does_not_give_stops_the_trial(recipe_for):
+    loop = make_loop(recipe_for("llama"), "eval.generate=false")
+    loop.sweep_metric = "anls"
+    with pytest.raises(UserError, match=r"tune\.metric: these labels give no 'anls'; choose from loss"):
+        loop.fit()
+
+
 def test_evaluation_settings(recipe):
     recipe["data"]["test"] = recipe["data"]["validation"]
     run = fit(recipe, "eval.before=false", "eval.every=4", "eval.max_samples=3", "eval.max_new_tokens=1")

@@ -15,7 +15,7 @@ import torch
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
-from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.errors import RunError
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.tasks.steps import StepMaker
@@ -24,6 +24,7 @@ from raytune_vlm.training.engine import Engine
 from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
 from raytune_vlm.training.feed import Stream, agree, ahead, stream_here
 from raytune_vlm.training.journal import Journal, Sink, finite
+from raytune_vlm.training.objectives import require_objectives
 from raytune_vlm.training.peers import Peers
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
@@ -53,6 +54,7 @@ class Loop:
     signal: Callable[[], Signal] = lambda: Signal.NONE
     stopping: Callable[[], bool] = lambda: False  # asked during an evaluation, which `signal` is not
     peers: Peers = field(default_factory=Peers)
+    sweep_metric: str | None = None  # in a trial, what each evaluation must give
 
     def __post_init__(self) -> None:
         self.task, self.train = self.engine.task, self.engine.train
@@ -162,7 +164,7 @@ class Loop:
             tallies = {split: self._evaluate(split) for split in splits}
         scores = {split: tally.metrics(self.task) for split, tally in tallies.items()}
         metrics = scores["validation"]
-        self._require_best_metric(metrics)
+        require_objectives(metrics, self.train.best_metric, self.sweep_metric)
         self._latest, self._plain = (progress.step, tallies["validation"]), self._score_plain()
         seconds = self._spent["scoring"] - earlier
         self._record("evaluation", {"step": progress.step, **scores, **self._plain, "seconds": seconds})
@@ -175,10 +177,6 @@ class Loop:
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
         self._save(progress)
-
-    def _require_best_metric(self, metrics: Mapping[str, float]) -> None:
-        if (metric := self.train.best_metric) and metric not in metrics:
-            raise UserError(f"train.best_metric: the validation data gives no '{metric}', only {', '.join(metrics)}")
 
     def _score_plain(self) -> dict[str, Any]:
         """The scores of the weights themselves, where `validation` has those of their moving average."""
@@ -232,7 +230,7 @@ class Loop:
         if not metrics:
             metrics = self._evaluate("validation").metrics(self.task)
             self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
-        self._require_best_metric(metrics)
+        require_objectives(metrics, self.train.best_metric, self.sweep_metric)
         self._record("evaluation", {"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})
         return metrics
 
