@@ -17,7 +17,7 @@ from raytune_vlm.data.packing import pack
 from raytune_vlm.data.plan import Course, Plan, balance
 from raytune_vlm.data.shards import Row, SampleSet, read_rows, write_shard
 from raytune_vlm.data.split import hold_out
-from raytune_vlm.jobs import prepare
+from raytune_vlm.jobs import preparation
 from raytune_vlm.tasks.chat.scores import score
 from raytune_vlm.tasks.reading import plan_readings
 from raytune_vlm.tasks.steps import StepMaker
@@ -76,7 +76,7 @@ def test_jobs_that_build_one_cache_at_once_agree(own):
     ("overrides", "why"), [(["train.max_steps=1", "train.global_batch_size=2"], "seen only once"), ([], "GB")]
 )
 def test_features_are_skipped_saying_why(own, monkeypatch, overrides, why):
-    monkeypatch.setattr(prepare, "_free_bytes", lambda _: 10 if why == "GB" else 1e12)
+    monkeypatch.setattr(preparation, "_free_bytes", lambda _: 10 if why == "GB" else 1e12)
     events = []
     ready = ready_for(own, *overrides, sink=events.append)
     ready.encode(ready.visits())

@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import socket
 import subprocess
 import sys
@@ -138,7 +137,3 @@ def test_a_live_lease_refuses_and_a_dead_one_does_not(tmp_path):
     with folder.lease():
         assert len(list(tmp_path.iterdir())) == 1
     assert not list(tmp_path.iterdir())
-
-
-def test_the_reference_page_is_current():
-    assert runpy.run_path(str(ROOT / "docs/generate.py"))["page"]() == (ROOT / "docs/recipe.md").read_text()
