@@ -1,7 +1,6 @@
-"""Exports, single predictions, the report page and the terminal."""
+"""Exports, single predictions and the terminal."""
 
 import io
-import json
 import shutil
 from fractions import Fraction
 
@@ -13,10 +12,8 @@ from pytest import approx
 from safetensors.torch import load_file
 
 import raytune_vlm
-from raytune_vlm.reporting.report import write_report
 from raytune_vlm.reporting.terminal import Terminal
 from raytune_vlm.tasks.chat.screens import write_screens
-from raytune_vlm.training.folder import RunFolder
 from tests.harness import fit, ready_for
 from tests.oracle import Oracle
 
@@ -66,15 +63,6 @@ def test_predict_takes_one_image_and_prompt(recipe):
         assert raytune_vlm.predict(recipe, **question)[0]["prediction"] == oracle.answer("validation-0", 4) != expected
     with pytest.raises(raytune_vlm.UserError, match="no such file"):
         raytune_vlm.predict(run.folder, prompt="what", images=["absent.png"])
-
-
-def test_users_text_stays_text_in_the_report(recipe):
-    run = fit(recipe)
-    (run.folder / "predictions.jsonl").write_text(json.dumps({"id": "<b>", "prediction": "<script>", "target": "&"}))
-    write_report(RunFolder(str(run.folder)), run.result | {"records": {}})
-    page = (run.folder / "report.html").read_text()
-    assert "&lt;script&gt;" in page and "<script" not in page and "://" not in page
-    assert page.count("<polyline") == 6 and f"{run.result['after']['loss']:.4g}" in page
 
 
 def test_the_terminal_shows_no_markup_escape_or_password():

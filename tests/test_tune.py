@@ -105,6 +105,11 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
         ("trial-0002", "FINISHED"),
     ]
     assert "already finished" in command(*arguments)
+    for run in runs:
+        assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
+    for folder, heading in ((out, "Leaderboard"), (out / "trials/trial-0000", "Where the time went")):
+        page = (folder / "report.html").read_text()
+        assert heading in page and "<image href=" in page
 
 
 @pytest.mark.ray

@@ -35,9 +35,12 @@ def trained_recipe(run: str | os.PathLike[str]) -> tuple[Recipe, str]:
     return load_recipe(tree), folder.path(result["weights"])
 
 
+def _is_run(run: RecipeLike) -> bool:
+    return isinstance(run, str | os.PathLike) and storage.is_folder(absolute(run))
+
+
 def _recipe_of(run: RecipeLike, overrides: Iterable[str]) -> Recipe:
-    is_run = isinstance(run, str | os.PathLike) and storage.is_folder(absolute(run))
-    return load_recipe(trained_recipe(run)[0] if is_run else run, overrides)  # type: ignore[arg-type]
+    return load_recipe(trained_recipe(run)[0] if _is_run(run) else run, overrides)  # type: ignore[arg-type]
 
 
 def score_split(ready: Preparation, split: str, generate: bool) -> Any:
@@ -61,6 +64,15 @@ def _read_split(ready: Preparation, split: str, labelled: bool) -> None:
     ready.runtime.require_room()
 
 
+def _warn_of_another_split(ready: Preparation, run: RecipeLike) -> None:
+    """`validation_share` is drawn among the usable records, so an override that changes those draws it anew."""
+    then, now = _is_run(run) and (RunFolder(absolute(str(run))).result() or {}).get("records"), ready.counts()
+    drawn = ready.recipe.data.validation_share and now["validation"]
+    if then and drawn and any(then[split] != now[split] for split in ("train", "validation")):
+        text = "other samples are held out now than in the run, so the model may have trained on some of them."
+        ready.sink({"kind": "warning", "text": text})
+
+
 def _rehearse_submission(ready: Preparation, split: str) -> None:
     """With blank answers, so that what is wrong with the records is said before any is predicted."""
     tables = (read_rows(shard.uri).take(shard.rows()) for one in ready.sets[split] for shard in one.shards)
@@ -76,6 +88,7 @@ def evaluate(
     with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
         ready = Preparation(recipe, runtime, terminal)
         _read_split(ready, split, labelled=True)
+        _warn_of_another_split(ready, run)
         tally = score_split(ready, split, recipe.eval.generate or bool(output))
         metrics = finite(tally.metrics(ready.task))
         if output:

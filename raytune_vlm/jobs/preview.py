@@ -99,6 +99,8 @@ def preview(
             rejects=ready.rejects[:_REJECTS],
             samples=[] if ready.faults else list(_samples(ready, samples)),
         )
-        terminal.say(f"Preview: {page}")
-        ready.accept()
+        try:
+            ready.accept()
+        finally:
+            terminal.say(f"Preview: {page}")
     return page

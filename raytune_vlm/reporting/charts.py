@@ -100,6 +100,7 @@ def histogram(title: str, across: str, values: np.ndarray) -> Chart:
     for at, count in enumerate(counts):
         first, last = low + at * width, low + (at + 1) * width - 1
         (left, top), (right, _) = chart.place(first - 0.5, count), chart.place(last + 0.5, 0)
+        top = min(top, HEIGHT - 3) if count else top  # a lone outlier is what one looks for
         hint = f"{count:,} of {first:,}{f' to {last:,}' * (width > 1)} {across}"
         chart.bars.append({"box": (left, top, round(right - left, 1), round(HEIGHT - top, 1)), "hint": hint})
     return chart
