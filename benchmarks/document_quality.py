@@ -26,6 +26,11 @@ RUNS: dict[str, dict[str, Any]] = {
         "document": _BARE | {"contrastive": 0.1},
         "train": {"epochs": 16, "lr": 1e-4},
     },
+    "cream-pixels": {
+        "model": _CREAM,
+        "document": _BARE | {"inputs": "pixels"},
+        "train": {"epochs": 16, "lr": 1e-4},
+    },
     "cream-llm": {
         "model": _CREAM | {"llm": SMOLLM, "queries": 16},
         "document": _BARE | {"repetition_penalty": 1.0},  # amounts and dates repeat their digits
@@ -62,7 +67,8 @@ def most_common(cache: Path) -> dict[str, Any]:
         {"prediction": answers[row["prompt"]].most_common(1)[0][0], "place": [0], **ready.task.reference(row)}
         for row in held
     ]
-    return {"train": len(train), "held_out": len(held), **ready.task.score(guesses)}
+    known = sum(row["references"][0] in answers[row["prompt"]] for row in held)  # shops recur among the receipts
+    return {"train": len(train), "held_out": len(held), "answers_seen_in_training": known, **ready.task.score(guesses)}
 
 
 def measure(name: str, folder: Path, overrides: list[str]) -> dict[str, Any]:
