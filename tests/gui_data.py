@@ -58,3 +58,9 @@ def read(model, source, *overrides):
     cache = f"{source['path']}.cache" if "cache" not in source else source.pop("cache")
     recipe = {"task": "gui", "model": {"name": model}, "data": {"train": [source], "cache": cache, "max_rejected": 1}}
     return ready_for(recipe, *overrides)
+
+
+def first_samples(ready):
+    """The first sample of each training step."""
+    maker = StepMaker(ready.task, plan := ready.plan(), 0, 1, 4096, training=True)
+    return [maker._sample(plan.draws(step)[0], step) for step in range(1, plan.steps + 1)]

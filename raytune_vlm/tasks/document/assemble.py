@@ -13,8 +13,8 @@ from raytune_vlm.data.shards import number
 from raytune_vlm.errors import UserError
 from raytune_vlm.models import loading, saving, tuning
 from raytune_vlm.models.files import ModelFiles
-from raytune_vlm.models.settings import LoraSettings
-from raytune_vlm.tasks.document.blueprint import Blueprint
+from raytune_vlm.models.settings import LoraSettings, ModelSettings
+from raytune_vlm.tasks.document.blueprint import MODULES, Blueprint
 from raytune_vlm.tasks.document.modeling_cream import GRID, CreamConfig, CreamModel
 
 Weights = dict[str, torch.Tensor]
@@ -129,16 +129,31 @@ def _new(name: str, shape: torch.Size, config: CreamConfig) -> torch.Tensor:
     return deviation * torch.randn(shape, generator=torch.Generator().manual_seed(number(name)))
 
 
-@torch.no_grad()
-def assemble(plan: Blueprint, dtype: torch.dtype, eager: bool = False) -> CreamModel:
+def skeleton(plan: Blueprint, eager: bool = False) -> CreamModel:
     config = CreamConfig(**plan.config, attn_implementation="eager" if eager else "sdpa")
     if plan.llm:
         config.llm_width = loading.load_skeleton(plan.llm, plan.llm_settings).get_input_embeddings().embedding_dim
+    with torch.device("meta"):
+        return CreamModel(config)
+
+
+def choose_parts(cream: CreamModel, plan: Blueprint) -> dict[str, list[torch.nn.Parameter]]:
+    """Freeze what does not train, and return the parameters of each part that does."""
+    cream.requires_grad_(False)
+    if "full" not in plan.parts.values():
+        return {}
+    settings = ModelSettings.model_construct(name="", parts=plan.parts | {"language": "frozen"})
+    whole = LoraSettings(rank=0)
+    return tuning.apply(cream, tuning.select(cream, MODULES, settings, whole), whole)
+
+
+@torch.no_grad()
+def assemble(plan: Blueprint, dtype: torch.dtype, eager: bool = False) -> CreamModel:
+    model = skeleton(plan, eager)
+    config = model.config
     weights = _saved_weights(plan.text, config.max_patches) if plan.saved else _text_weights(plan.text)
     if plan.vision:
         weights |= _vision_weights(plan.vision, config.max_patches)
-    with torch.device("meta"):
-        model = CreamModel(config)
     state = {}
     for name, wanted in model.named_parameters():
         tensor = weights[name] if name in weights else _new(name, wanted.shape, config)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.models.files import ModelFiles
 from raytune_vlm.models.settings import FastSettings, LoraSettings, Precision
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks import view as shown
 from raytune_vlm.tasks.chat.settings import ChatOptions
-from raytune_vlm.tasks.document import inputs
+from raytune_vlm.tasks.document import display, inputs
 from raytune_vlm.tasks.document.blueprint import Blueprint
 from raytune_vlm.tasks.document.collate import View, Visit, collate
 from raytune_vlm.tasks.document.examples import Example, paint
@@ -24,6 +25,7 @@ from raytune_vlm.tasks.document.inputs import Items, Text, Vocabulary, Writer
 from raytune_vlm.tasks.document.page import Page, is_page
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
 from raytune_vlm.tasks.document.task import DocumentTask
+from raytune_vlm.tasks.footprint import Footprint
 from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample
 
 if TYPE_CHECKING:
@@ -148,6 +150,25 @@ class CreamTask(DocumentTask):
         visits = [self.visit(one, training, functools.partial(self._visit, one, training)) for one in samples]
         plan = self.blueprint
         return collate(visits, budget, self.fast.shared_prefix, training and plan.contrasts, plan.frozen)
+
+    def given(self, sample: Sample, page: Page, example: Example) -> shown.View:
+        visit, figures = self._visit(sample, True, page, example), []
+        facts: dict[str, Any] = {"tokens": visit.view.size + visit.size}
+        facts["trained"] = len((visit.spoken or visit.text).answer)
+        if self.shows_pixels:
+            (rows, columns), size = visit.view.shape, self.config["vision"]["patch_size"]
+            image = inputs.resized(
+                paint(decode(sample.image(sample.row["images"][0])), page, example), rows, columns, size
+            )
+            figures = [shown.Figure(display.encoded(image), caption=f"{columns} x {rows} patches of {size} pixels")]
+        if items := visit.view.items:
+            facts["OCR tokens"] = f"{len(items.tokens)}, the limit" if items.overflowed else len(items.tokens)
+        return shown.View(figures, display.cream_passages(visit, self.writer), facts)
+
+    def footprint(self) -> Footprint:
+        from raytune_vlm.tasks.document.footprint import footprint
+
+        return footprint(self.blueprint, self.lora, self.fast.label_logits)
 
     def blank(self) -> Arrays:
         """The encoders' inputs for one page with one patch and no words."""

@@ -27,9 +27,13 @@ def cells(rows: int, columns: int) -> np.ndarray:
     return np.indices((rows, columns)).reshape(2, -1).T + 1
 
 
+def resized(image: Image.Image, rows: int, columns: int, size: int) -> Image.Image:
+    return image.resize((columns * size, rows * size), Image.Resampling.BILINEAR)
+
+
 def patches(image: Image.Image, rows: int, columns: int, size: int) -> np.ndarray:
     """[patches, size * size * 3] bytes, row by row."""
-    pixels = np.array(image.resize((columns * size, rows * size), Image.Resampling.BILINEAR))
+    pixels = np.array(resized(image, rows, columns, size))
     return pixels.reshape(rows, size, columns, size, 3).swapaxes(1, 2).reshape(rows * columns, -1)
 
 
@@ -50,6 +54,9 @@ class Vocabulary:
 
     def text(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True).strip()
+
+    def spelling(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
 
 
 class Items(NamedTuple):

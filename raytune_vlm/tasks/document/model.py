@@ -11,9 +11,8 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from raytune_vlm import storage
 from raytune_vlm.models import kernels, losses, saving, tuning
 from raytune_vlm.models.loading import DTYPES, load_model
-from raytune_vlm.models.settings import LoraSettings, ModelSettings
-from raytune_vlm.tasks.document.assemble import assemble, select_lora
-from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, MODULES
+from raytune_vlm.tasks.document.assemble import assemble, choose_parts, select_lora
+from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED
 from raytune_vlm.tasks.document.contrast import contrastive_sum
 from raytune_vlm.tasks.document.generate import continue_texts
 from raytune_vlm.tasks.document.modeling_cream import additive, text_mask
@@ -35,12 +34,9 @@ class CreamTaskModel(TaskModel):
         if plan.llm:
             self.llm = load_model(plan.llm, plan.llm_settings, placement.precision, placement.device)
         unset_hf_deepspeed_config()  # Cream is put together from whole tensors; the engine shards it afterwards
-        self.cream = assemble(plan, self.dtype, task.model.attention == "eager").requires_grad_(False)
+        self.cream = assemble(plan, self.dtype, task.model.attention == "eager")
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
-        if "full" in plan.parts.values():
-            settings = ModelSettings.model_construct(name="", parts=plan.parts | {"language": "frozen"})
-            whole = LoraSettings(rank=0)
-            self.parts = tuning.apply(self.cream, tuning.select(self.cream, MODULES, settings, whole), whole)
+        self.parts = choose_parts(self.cream, plan)
         self._places: torch.Tensor | None = None
         if plan.llm:
             self.selection = select_lora(self.llm, plan, task.lora)

@@ -56,6 +56,17 @@ class Page:
         return cls(**values | {key: [Item(*item) for item in values[key]] for key in ("words", "objects")})
 
 
+def page_text(page: Page, hidden: Sequence[int]) -> str:
+    """The words in their order, a line of print to a line, and then the objects' labels."""
+    line_of = {at: number for number, line in enumerate(page.lines) for at in line}
+    text = "".join(
+        ("\n" if line_of.get(at) != line_of.get(at - 1) else " ") + ("[MASK]" if at in hidden else word.text)
+        for at, word in enumerate(page.words)
+    )
+    objects = ", ".join(item.text for item in page.objects)
+    return "\n\n".join(filter(None, [text and f"Text:\n{text.strip()}", objects and f"Objects: {objects}"]))
+
+
 def is_page(content: bytes) -> bool:
     return content.startswith(_MAGIC)
 

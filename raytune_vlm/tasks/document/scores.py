@@ -36,6 +36,12 @@ def score(predictions: Predictions) -> dict[str, float]:
     return metrics
 
 
+def merit(prediction: Mapping[str, Any]) -> tuple[float, ...]:
+    """ANLS is 0 for every far miss, so nED sorts those."""
+    figures = _measure([prediction])
+    return figures["anls"], -figures["ned"]
+
+
 def submission(predictions: Predictions) -> list[dict[str, Any]]:
     ids = [one.get("question_id") for one in predictions]
     times = Counter(ids)

@@ -1,12 +1,11 @@
 """Documents on a stock model: each example becomes a conversation, and the chat task does the rest."""
 
 import functools
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from raytune_vlm.data.images import ImageReader, Picture, decode
+from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
@@ -14,11 +13,14 @@ from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.chat.task import ChatTask
-from raytune_vlm.tasks.document.examples import Example, paint
-from raytune_vlm.tasks.document.page import Page, is_page
+from raytune_vlm.tasks.document.display import painted
+from raytune_vlm.tasks.document.examples import Example
+from raytune_vlm.tasks.document.page import Page, is_page, page_text
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
 from raytune_vlm.tasks.document.task import DocumentTask
+from raytune_vlm.tasks.footprint import Footprint
 from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample
+from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
@@ -35,17 +37,6 @@ def ready_made(fields: Fields) -> list[Conversation]:
 class _Loaded(ImageReader):
     def load(self, reference: Any) -> Picture:
         return reference
-
-
-def page_text(page: Page, hidden: Sequence[int]) -> str:
-    """The words in their order, a line of print to a line, and then the objects' labels."""
-    line_of = {at: number for number, line in enumerate(page.lines) for at in line}
-    text = "".join(
-        ("\n" if line_of.get(at) != line_of.get(at - 1) else " ") + ("[MASK]" if at in hidden else word.text)
-        for at, word in enumerate(page.words)
-    )
-    objects = ", ".join(item.text for item in page.objects)
-    return "\n\n".join(filter(None, [text and f"Text:\n{text.strip()}", objects and f"Objects: {objects}"]))
 
 
 class StockTask(DocumentTask):
@@ -91,14 +82,19 @@ class StockTask(DocumentTask):
             row |= self.row(Picture(key, sample.image(key), page.width, page.height), page, example).columns
         if not (example.painted and self.shows_pixels):
             return replace(sample, row=row)
-        painted = io.BytesIO()
-        paint(decode(sample.image(key)), page, example).save(painted, "BMP")
+        picture = painted(sample.image(key), page, example)
         row["images"] = [fingerprint(key, example.task, [page.words[at].box for at in example.painted])]
-        return Sample(row, sample.seed, lambda _: painted.getvalue())
+        return Sample(row, sample.seed, lambda _: picture)
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         chats = [self.visit(sample, training, functools.partial(self._as_chat, sample)) for sample in samples]
         return self.chat.collate(chats, budget, training)
+
+    def given(self, sample: Sample, page: Page, example: Example) -> View:
+        return self.chat.view(self._as_chat(sample, page, example))
+
+    def footprint(self) -> Footprint:
+        return self.chat.footprint()
 
     def filler(self) -> Batch:
         return self.chat.filler()

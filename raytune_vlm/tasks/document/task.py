@@ -1,9 +1,9 @@
 """The `document` task: what Cream and stock models share, which is the records, the examples and the scores."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,15 +15,16 @@ from raytune_vlm.data.shards import Row, number
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.models.files import find_model
-from raytune_vlm.settings import fingerprint, plug_in
+from raytune_vlm.settings import fingerprint, plug_in, plug_in_source
 from raytune_vlm.tasks.chat.task import ChatTask
-from raytune_vlm.tasks.document import examples, scores
+from raytune_vlm.tasks.document import display, examples, scores
 from raytune_vlm.tasks.document.blueprint import is_cream
 from raytune_vlm.tasks.document.examples import Example
-from raytune_vlm.tasks.document.formats import FORMATS, find_format, ocr_files
-from raytune_vlm.tasks.document.page import Page, Question
+from raytune_vlm.tasks.document.formats import find_format, ocr_files
+from raytune_vlm.tasks.document.page import Page, Question, page_text
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource, Mix
 from raytune_vlm.tasks.protocol import Direction, Sample, Task
+from raytune_vlm.tasks.view import Figure, Piece, View
 
 _READER_VERSION = 1  # raise it when the same record would give other rows
 _KINDS = {
@@ -78,10 +79,13 @@ class DocumentTask(Task):
     def row(self, picture: Picture, page: Page, example: Example) -> Row:
         """An example's size, features' sizes and any columns of the model's own. Raises RecordError if too long."""
 
+    @abstractmethod
+    def given(self, sample: Sample, page: Page, example: Example) -> View:
+        """The picture, if one is shown, and the tokens that the model gets for an example in training."""
+
     def reader_key(self, source: DocumentSource) -> str:
-        own = None if source.format in FORMATS else inspect.getmodule(plug_in(source.format, FORMATS, "format"))
         shown = self.shows_pixels, self.shows_words, self.options.objects
-        return fingerprint(_READER_VERSION, self.rows_key(source), shown, source.name, own and inspect.getsource(own))
+        return fingerprint(_READER_VERSION, self.rows_key(source), shown, source.name, plug_in_source(source.format))
 
     def units(self, source: DocumentSource, labelled: bool) -> Iterator[Unit]:
         return find_format(source.format).units(source, labelled)
@@ -142,6 +146,28 @@ class DocumentTask(Task):
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(predictions)
+
+    def view(self, sample: Sample) -> View:
+        def show(page: Page, example: Example) -> View:
+            given = self.given(sample, page, example)
+            (figure,) = given.figures or [Figure(caption="The model is shown no pixels")]
+            figure = replace(figure, marks=display.marks(page, example, self.shows_words))
+            return View([figure], given.passages, {"task": example.task, **given.facts})
+
+        return self.visit(sample, True, show)
+
+    def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
+        def show(page: Page, example: Example) -> View:
+            asked = [Piece(example.prompt)]
+            if not self.shows_pixels:
+                return View([], {"Page": [Piece(page_text(page, example.hidden))], "Prompt": asked})
+            picture = display.painted(sample.image(sample.row["images"][0]), page, example)
+            return View([Figure(picture, display.marks(page, example, with_ocr=False))], {"Prompt": asked})
+
+        return self.visit(sample, False, show)
+
+    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return scores.merit(prediction)
 
     def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
         return scores.submission(predictions)

@@ -9,12 +9,16 @@ import numpy as np
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.gui import uigraph
 from raytune_vlm.tasks.gui.rows import graph_of, stored_graphs
-from raytune_vlm.tasks.gui.views import Viewer, cropped
+from raytune_vlm.tasks.gui.views import Asked, Viewer, cropped
 from raytune_vlm.tasks.protocol import Batch, Sample
+from raytune_vlm.tasks.view import Cells
 
 
 def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tuple[Sample, np.ndarray]:
-    """What a screenshot's samples share is drawn from the step and the screenshot, so no layout changes it."""
+    """What a screenshot's samples share is drawn from the step and the screenshot, so no layout changes it.
+
+    Beside the chat's columns, its row has what `display` shows: `asked`, `cropped` and `cells`.
+    """
     row, window, selection = sample.row, None, viewer.options.selection
     example, of_step = json.loads(row["example"]), [*sample.seed[:2], sample.step] if training else []
     if training:
@@ -29,7 +33,7 @@ def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tupl
     def image(key: str) -> bytes:
         return cropped(sample.image(origin[key]), window) if window else sample.image(origin[key])
 
-    keep = np.ones(len(tokens.ids), bool)
+    keep, cells = np.ones(len(tokens.ids), bool), []
     if selects:
         graphs = [graph_of(viewer.tokeniser, image(keys[0]), selection.threshold)] if window else stored_graphs(row)
         for at, (labels, key) in enumerate(zip(graphs, keys, strict=True)):
@@ -37,8 +41,10 @@ def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tupl
             if selection.components == "random":
                 labels = rng.randint(labels.max() + 1, size=len(labels))
             picker = rng if training and selection.pick == "random" else None
-            keep[tokens.ids == -at - 1] = uigraph.kept(labels, selection.ratio, picker)
+            keep[tokens.ids == -at - 1] = kept = uigraph.kept(labels, selection.ratio, picker)
+            cells.append(Cells(labels.reshape(tokens.grids[at]), kept.reshape(tokens.grids[at])))
     columns = {**tokens.columns(), "images": keys, "group": row["group"]}
+    columns |= {"asked": tokens if isinstance(tokens, Asked) else None, "cropped": bool(window), "cells": cells}
     return Sample(columns, sample.seed, image, (lambda key: cached(origin[key])) if cached else None), keep
 
 

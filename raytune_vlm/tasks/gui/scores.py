@@ -1,5 +1,6 @@
 """Click accuracy, box IoU, and the scores of ScreenSpot, Mind2Web and AITW."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -64,6 +65,29 @@ def _mark_action(one: Mapping[str, Any]) -> Marks:
     elif benchmark == "aitw":
         marks |= aitw.judge(first, {**one, "action": one["actions"][0]})
     return marks
+
+
+def _first_place(text: str, task: str) -> list[float] | None:
+    if task != "navigation":
+        return parse_place(text)
+    actions = parse_actions(text)
+    return actions[0].position if actions else None
+
+
+def merit(one: Mapping[str, Any]) -> tuple[float, ...]:
+    """How right an answer is, whether it names the right action, whether it parses, and how near it comes."""
+    if one["task"].endswith("2text"):
+        figures = text_scores.score([one])
+        return figures["anls"], 1, 1, figures["exact_match"] - 1
+    marks = (_mark_action if one["task"] == "navigation" else _mark_place)(one)
+    named = marks.get("action_accuracy", not marks["format_errors"])
+    strictest = next((marks[name] for name in ("strict", "success", "box_iou") if name in marks), None)
+    right = named and marks.get("click_accuracy", True) if strictest is None else strictest
+    ours, theirs = (_first_place(one[key], one["task"]) for key in ("prediction", "target"))
+    distance = math.sqrt(2) * bool(theirs)
+    if ours and theirs:
+        distance = min(distance, math.dist(*(centre(divided(place, one["span"])) for place in (ours, theirs))))
+    return float(right), float(named), float(not marks["format_errors"]), -distance
 
 
 def _grouped(marks: Sequence[Marks], key: Callable[[Marks], Any]) -> dict[Any, list[Marks]]:

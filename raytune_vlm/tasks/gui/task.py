@@ -1,6 +1,5 @@
 """The `gui` task. It stores examples, words them anew on every visit, and hands the result to the chat model."""
 
-import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,17 +12,18 @@ from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
-from raytune_vlm.settings import fingerprint, suggest
+from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.chat.conversation import Fields, as_text
 from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.tasks.chat.tokens import Tokeniser
-from raytune_vlm.tasks.gui import convention, formats, scores
+from raytune_vlm.tasks.gui import convention, display, formats, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample
+from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
@@ -85,10 +85,7 @@ class GuiTask(ChatTask):
         )
 
     def reader_key(self, source: Any) -> str:
-        module = (
-            None if source.format in formats.FORMATS else inspect.getmodule(formats.find_format(source.format).read)
-        )
-        return fingerprint(_READER_VERSION, self._text_key, self.coordinates, module and inspect.getsource(module))
+        return fingerprint(_READER_VERSION, self._text_key, self.coordinates, plug_in_source(source.format))
 
     def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
         if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
@@ -138,6 +135,16 @@ class GuiTask(ChatTask):
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(predictions)
+
+    def view(self, sample: Sample) -> View:
+        chat, _ = visit(self.viewer, sample, training=True, selects=bool(self.options.selection.ratio))
+        return display.view(sample, chat, self.pieces(chat.row["tokens"], chat.row["labelled"]))
+
+    def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
+        return display.illustrate(sample, prediction)
+
+    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return scores.merit(prediction)
 
     def why_not_frozen(self) -> str | None:
         return "gui.crop changes them on every visit" if self.options.crop != (1, 1) else super().why_not_frozen()

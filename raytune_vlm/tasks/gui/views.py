@@ -19,6 +19,15 @@ from raytune_vlm.tasks.gui.settings import GuiOptions
 _POSITIONS = ("first", "middle", "last")
 
 
+@dataclass
+class Asked(Tokens):
+    """A grounding conversation, with what it asks about. The elements are placed on an image of `size`."""
+
+    task: str = ""
+    elements: Sequence[Element] = ()
+    size: Sequence[int] = ()
+
+
 @dataclass(frozen=True)
 class Viewer:
     """An example is JSON: `sizes` of its images, and either `elements` or a navigation `task`."""
@@ -75,8 +84,9 @@ class Viewer:
     def _tokens(self, conversation: Any, sizes: Sequence[Sequence[int]]) -> Tokens:
         return self.tokeniser(conversation, [Picture("", b"", width, height) for width, height in sizes])
 
-    def _ask(self, elements: Sequence[Element], asking: compose.Asking, size: Sequence[int]) -> Tokens:
-        return self._tokens(compose.grounding(elements, asking, self.frame(size)), [size])
+    def _ask(self, elements: Sequence[Element], asking: compose.Asking, size: Sequence[int]) -> Asked:
+        tokens = self._tokens(compose.grounding(elements, asking, self.frame(size)), [size])
+        return Asked(**vars(tokens), task=asking.task, elements=elements, size=size)
 
     def _move(self, example: dict[str, Any], training: bool) -> Tokens:
         history, sizes = self.options.history, example["sizes"]

@@ -1,0 +1,86 @@
+"""Shows a sample's screenshots, with the places that it asks for and those that a model gave."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from raytune_vlm.tasks.gui.answers import parse_actions, parse_place
+from raytune_vlm.tasks.gui.geometry import centre, clipped, divided
+from raytune_vlm.tasks.gui.records import Action, Element
+from raytune_vlm.tasks.protocol import Sample
+from raytune_vlm.tasks.view import Figure, Mark, Piece, View
+
+Role = Literal["context", "target", "prediction"]
+
+
+def _element_marks(element: Element, task: str, label: str = "") -> list[Mark]:
+    if element.box is None:
+        return []
+    box = Mark("box", element.box, "target", label, element.instruction)
+    point = Mark("point", element.point or centre(element.box), "target", hint=element.instruction)
+    return [box] if "bbox" in task else [box, point]
+
+
+def _action_marks(actions: Sequence[Action], role: Role, span: Sequence[float] = (1, 1)) -> list[Mark]:
+    return [
+        _mark("arrow", divided(action.position, span), role, action.name, action.value or "")
+        for action in actions
+        if action.position
+    ]
+
+
+def _mark(pair: Literal["box", "arrow"], place: Sequence[float], role: Role, label: str, hint: str) -> Mark:
+    """A model may name a place beyond the screen, which is then drawn at its edge, or a box inside out."""
+    at = clipped(place)
+    label = label if at == list(place) else f"{label} off screen".strip()
+    if len(at) == 4 and pair == "box":
+        at = [*map(min, at[:2], at[2:]), *map(max, at[:2], at[2:])]
+    return Mark(pair if len(at) == 4 else "point", at, role, label[:24], hint)
+
+
+def _move_marks(example: Mapping[str, Any], reference: Mapping[str, Any]) -> list[list[Mark]]:
+    """For each screenshot shown, what was done on it."""
+    *earlier, own = ([Action(**one) for one in step] for step in [*example["history"], example["actions"]])
+    box = [Mark("box", reference["box"], "target")] if reference.get("box") else []
+    history = [_action_marks(step, "context") for step in earlier if len(example["sizes"]) > 1]
+    return [*history, box + _action_marks(own, "target")]
+
+
+def view(stored: Sample, chat: Sample, tokens: Sequence[Piece]) -> View:
+    """`chat` is what `collate.visit` made of the stored sample."""
+    example, row = json.loads(stored.row["example"]), chat.row
+    facts: dict[str, Any] = {"task": "navigation", "tokens": len(row["tokens"]), "trained": sum(row["labelled"])}
+    if asked := row["asked"]:
+        facts["task"], several = asked.task, len(asked.elements) > 1
+        numbered = enumerate(asked.elements, 1)
+        marks = [[mark for at, one in numbered for mark in _element_marks(one, asked.task, str(at) * several)]]
+        size = "{} x {}".format(*example["sizes"][0])
+        captions = [f"{asked.size[0]} x {asked.size[1]}, cropped from {size}" if row["cropped"] else size]
+    else:
+        marks = _move_marks(example, json.loads(stored.row["reference"]))
+        captions = [*(f"{back} step(s) earlier" for back in range(len(marks) - 1, 0, -1)), "This step"]
+    if cells := row["cells"]:
+        facts["components"] = sum(len(set(one.groups.flat)) for one in cells)
+        facts["dropped"] = sum(int((~one.kept).sum()) for one in cells)
+    figures = [
+        Figure(chat.image(key), marks[at], cells[at] if cells else None, captions[at])
+        for at, key in enumerate(row["images"])
+    ]
+    return View(figures, {"Tokens": tokens}, facts)
+
+
+def illustrate(sample: Sample, prediction: Mapping[str, Any]) -> View:
+    """Only the screenshot that was acted on."""
+    example, reference = json.loads(sample.row["example"]), json.loads(sample.row["reference"])
+    task, answer, span = reference["task"], prediction["prediction"], reference["span"]
+    passages: dict[str, Sequence[Piece]] = {}
+    if task == "navigation":
+        marks = _move_marks(example, reference)[-1] + _action_marks(parse_actions(answer) or [], "prediction", span)
+        passages["Task"] = [Piece(reference["query"])]
+    else:
+        marks = _element_marks(Element(**example["elements"][0]), task)
+        if task.startswith("text"):  # otherwise the instruction is the answer
+            passages["Instruction"] = [Piece(reference["query"])]
+            if place := parse_place(answer):
+                marks.append(_mark("box", divided(place, span), "prediction", "", answer))
+    return View([Figure(sample.image(sample.row["images"][-1]), marks)], passages, {"task": task})
