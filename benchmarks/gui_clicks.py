@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import report, run_verb
-from benchmarks.screens import write_screens
 from benchmarks.workloads import SHARED, SMOLVLM
+from raytune_vlm.tasks.gui.demo import write_screens
 
 
 def best_constant(boxes: list[list[float]]) -> float:

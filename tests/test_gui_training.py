@@ -15,6 +15,8 @@ from raytune_vlm.jobs.answer import Answerer
 from raytune_vlm.jobs.evaluate import trained_recipe
 from raytune_vlm.jobs.export import export
 from raytune_vlm.recipe import load_recipe
+from raytune_vlm.tasks.chat import task as chat_task
+from raytune_vlm.tasks.gui.task import GuiTask
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Placement
 from tests.gui_data import SHORT, screenshot, steps_of, write_showui
@@ -174,3 +176,29 @@ def test_the_shipped_recipes_train_with_small_stand_ins(gui_for, home, tmp_path,
     changes += ["train.max_steps=2", "eval.max_new_tokens=2", f"output={tmp_path}/run"]
     result = fit(load_recipe(ROOT / f"pipelines/gui-{name}.yaml", changes).to_dict()).result
     assert result["best_step"] and ("screenspot" if name == "grounding" else "aitw") in result["after"]
+
+
+def test_an_objective_that_the_data_cannot_yield_is_refused_before_training(gui_for):
+    assert list(ready_for(gui_for()).task.metrics) == ["click_accuracy", "format_errors"]
+    with pytest.raises(UserError, match="no 'box_iou'; choose from loss, click_accuracy"):
+        ready_for(gui_for(), "train.best_metric=box_iou")
+    assert (
+        "box_iou" in ready_for(gui_for(), "train.best_metric=box_iou", "data.validation.0.task=text2bbox").task.metrics
+    )
+
+
+def test_data_that_is_prepared_needs_no_processor(gui_for, monkeypatch):
+    ready_for(gui_for())
+    monkeypatch.setattr(chat_task, "_tokenisers", loaded := {})
+    assert ready_for(gui_for()).counts()["train"] and not loaded
+
+
+def test_the_demo_holds_out_whole_arrangements_of_buttons(model, tmp_path):
+    (tmp_path / "demo.yaml").write_text(GuiTask.write_demo(tmp_path))
+    ready = ready_for(tmp_path / "demo.yaml", f"model.name={model('smolvlm')}", f"data.cache={tmp_path}/cache")
+    assert ready.counts()["validation"] == 48 and not ready.rejects
+    train, held = (
+        {tuple(one["instruction"] for one in screen["element"]) for screen in json.loads(file.read_text())}
+        for file in sorted(tmp_path.glob("data/metadata/*.json"))
+    )
+    assert held and not train & held

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -151,3 +151,9 @@ def score(predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
             shown = figures if benchmark == "mind2web" else {"": figures[""]}
             metrics |= {_name(benchmark, part, name): value for name, value in shown.items()}
     return metrics | (text_scores.score(texts) if texts else {})
+
+
+def names(references: Iterable[Mapping[str, Any]]) -> set[str]:
+    """The metrics that samples with these references yield, found by scoring one of each kind."""
+    kinds = {(one["task"], one.get("benchmark"), "box" in one): one for one in references}
+    return set(score([{**one, "prediction": ""} for one in kinds.values()]))

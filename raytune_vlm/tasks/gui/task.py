@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.data.images import ImageReader
-from raytune_vlm.data.shards import Row
+from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
@@ -53,6 +54,12 @@ class GuiTask(ChatTask):
 
     def _tokeniser(self, processor: Any) -> Tokeniser:
         """It never shortens: cutting a prompt's middle would cut the action space."""
+        images = getattr(processor, "image_processor", None)
+        if not self.family.opaque and getattr(images, "do_center_crop", False):
+            raise UserError(
+                "model.processor: it would cut the sides off each screenshot; resize instead, "
+                "as in {do_center_crop: false, size: {height: 336, width: 336}}"
+            )
         return Tokeniser(processor, self.family, self.options.model_copy(update={"overlong": "reject"}), self.name)
 
     @property
@@ -63,18 +70,19 @@ class GuiTask(ChatTask):
         selection, layers = self.options.selection, text_config(self.files.config).get("num_hidden_layers", 0)
         if not self.family.towers:
             raise UserError(f"model.name: {self.model.name} reads only text, and a GUI agent has to see")
-        images = getattr(self.tokeniser.processor, "image_processor", None)
-        if not self.family.opaque and getattr(images, "do_center_crop", False):
-            raise UserError(
-                "model.processor: it would cut the sides off each screenshot; resize instead, "
-                "as in {do_center_crop: false, size: {height: 336, width: 336}}"
-            )
         if selection.ratio and not self.family.grid_positions:
             raise UserError("gui.selection needs a Qwen-VL model on its fast paths: only its tokens form one grid")
         if selection.ratio and not selection.flagged(layers):
             raise UserError(f"gui.selection.layers flags none of the model's {layers} layers")
         changed = f"The model was trained on {self._saved} coordinates, and now gets {self.coordinates}."
         return super().check() + [changed] * (self._saved not in (None, self.coordinates))
+
+    def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
+        """Keeps the metrics that the scored samples yield. A run that is only scored has no objective to check."""
+        if train and others:
+            columns = (read_rows(shard.uri, ["reference"])[0] for one in others for shard in one.shards)
+            found = scores.names(json.loads(text) for column in columns for text in column.to_pylist())
+            self.metrics = {name: way for name, way in type(self).metrics.items() if name in found}
 
     def model_key(self) -> str:
         """Prompts are no part of a row, so they count here: the untuned model's scores depend on them."""
@@ -145,6 +153,12 @@ class GuiTask(ChatTask):
 
     def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         return scores.merit(prediction)
+
+    @classmethod
+    def write_demo(cls, folder: Path) -> str:
+        from raytune_vlm.tasks.gui.demo import write_demo
+
+        return write_demo(folder)
 
     def why_not_frozen(self) -> str | None:
         return "gui.crop changes them on every visit" if self.options.crop != (1, 1) else super().why_not_frozen()
