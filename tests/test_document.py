@@ -24,13 +24,16 @@ from raytune_vlm.tasks.document.assemble import assemble
 from raytune_vlm.tasks.document.blueprint import MODULES
 from raytune_vlm.tasks.document.collate import padded
 from raytune_vlm.tasks.document.contrast import contrastive_sum
+from raytune_vlm.tasks.document.demo import write_receipts
 from raytune_vlm.tasks.document.examples import Example
 from raytune_vlm.tasks.document.modeling_cream import CreamModel
 from raytune_vlm.tasks.document.page import Item, Page, corners, read_page
+from raytune_vlm.tasks.document.task import DocumentTask
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
 from tests import tiny_documents
-from tests.harness import fit, join_group, make_loop, on_two_ranks, read_run, ready_for
+from tests.gui_data import first_samples
+from tests.harness import ROOT, fit, join_group, make_loop, on_two_ranks, read_run, ready_for
 
 CPU = torch.device("cpu")
 MIXED = ["data.train.0.tasks=[qa, question, caption, masked, highlighted, read]", "data.train.0.min_words=8"]
@@ -165,6 +168,30 @@ def test_cream_starts_as_its_checkpoints(setup, home, text, vision):
     cut = inputs.patches(Image.fromarray(pixels), 4, 4, 8)
     found = cream.vision(torch.tensor(cut[None]), torch.tensor(inputs.cells(4, 4)[None]))
     torch.testing.assert_close(found, hidden, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [4, 16])
+@torch.no_grad()
+def test_a_patch_of_another_size_is_embedded_as_if_it_were_resized(setup, size):
+    usual, other = (
+        assemble(load_recipe(setup("cream", *more)).make_task().blueprint, torch.float32).vision
+        for more in ([], [f"model.patch_size={size}"])
+    )
+    patch, cell = 255 * torch.rand(1, 3, size, size), torch.ones(1, 1, 2, dtype=torch.long)
+    resized = torch.nn.functional.interpolate(patch, (8, 8), mode="bilinear", antialias=True)
+    found, expected = (
+        net(x.permute(0, 2, 3, 1).reshape(1, 1, -1), cell) for net, x in ((other, patch), (usual, resized))
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cream_that_starts_at_random_learns_and_is_saved_as_trained(setup, trained):
+    run = fit(setup("frozen", "model.pretrained=false", "model.patch_size=6", "train.lr=3e-2"))
+    assert run.curve()[0] == approx(math.log(300), rel=0.02) and run.curve()[-1] < run.curve()[0] - 0.1
+    weights, usual = saved(run), saved(trained("frozen"))
+    assert weights["vision.patches.weight"].shape == (16, 3 * 6 * 6)
+    assert not torch.equal(weights["embeddings.weight"], usual["embeddings.weight"])
+    assert scores_of(trained_recipe(run.folder)[0]) == approx(run.result["after"], abs=3e-5)
 
 
 @pytest.mark.parametrize("name", ["cream", "llama", "gpt2"])
@@ -417,7 +444,8 @@ def test_a_stock_model_takes_every_task_and_painted_pages_bypass_its_cache(setup
         ("cream", "lora.rank=4", "lora applies to model.llm"),
         ("cream", "model.queries=4", "needs model.llm"),
         ("cream", "model.aux_layers=0 document.inputs=ocr", "no encoder for that"),
-        ("cream", "fast.compile=true", "for stock models"),
+        ("cream", "model.processor.size=9", "for stock models"),
+        ("cream", "model.vision_layers=0 model.patch_size=4", "needs an image encoder"),
         ("llama", "data.train.0.tasks=masked", "leave out model.llm"),
         ("gpt2", "model.max_text_tokens=2000", "1024 positions"),
         ("stock", "model.max_patches=9", "model.max_patches is for Cream"),
@@ -448,3 +476,45 @@ def test_overflowing_ocr_keeps_first_tokens_in_order(setup):
         assert len(thin.tokens) == limit and len(thin.firsts) == min(limit - 2, 10) - 1
         assert (np.diff(thin.tokens[1:-1, 3]) >= 0).all() and thin.tokens[-2, 0] == words.mask
     assert (inputs.items(page, words, (4, 10), 12).tokens[:-1] == whole.tokens[:11]).all()
+
+
+def test_traced_layers_change_no_result(setup):
+    recipe = setup("llama", FROZEN, "model.decoder_layers=1", "data.validation=[]", "train.max_steps=2")
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.compiler.set_stance(force_backend="eager"):  # the traced graphs run as they are: C++ takes minutes
+        compiled = fit(recipe, "fast.compile=true")
+    assert compiled.curve() == approx(fit(recipe).curve(), rel=1e-5)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+
+
+@pytest.mark.parametrize("name", ["cream", "cream-llm", "vlm"])
+def test_the_shipped_recipes_train_with_small_stand_ins(setup, trained, model, tmp_path, name):
+    recipe = load_recipe(ROOT / f"pipelines/document-{name}.yaml").to_dict()
+    if name == "vlm":
+        write_receipts(tmp_path, "questions", 10)
+        recipe["model"]["name"], source = model("smolvlm"), {"path": f"{tmp_path}/questions.json", "ocr": str(tmp_path)}
+    else:
+        tiny = setup("llama")["model"]
+        parts = {"name": str(trained("cream").folder / "model"), "llm": tiny["llm"]}
+        recipe["model"] |= (
+            parts if name == "cream-llm" else {key: tiny[key] for key in ("name", "vision", "max_patches")}
+        )
+        source = {"path": str(tmp_path)}
+        for split in ("train", "validation"):
+            tiny_documents.write_pages(tmp_path / split, [0, 1], words=50)
+    for split in ("train", "validation"):
+        recipe["data"][split] = [one | source for one in recipe["data"][split]]
+    phases = [f"train.phases.{at}.epochs=1" for at in range(len(recipe["train"]["phases"]))]
+    short = ["train.epochs=1", *phases, "eval.max_new_tokens=2", f"data.cache={tmp_path}/cache"]
+    run = fit(recipe | {"output": str(tmp_path / "run")}, *short)
+    assert run.result["after"]["loss"] < run.result["before"]["loss"] and "anls" in run.result["after"]
+
+
+def test_the_demos_answers_are_in_the_ocr_of_its_receipts(model, tmp_path):
+    (tmp_path / "demo.yaml").write_text(DocumentTask.write_demo(tmp_path))
+    ready = ready_for(tmp_path / "demo.yaml", f"model.name={model('smolvlm')}", f"data.cache={tmp_path}/cache")
+    assert ready.counts() == {"train": 108, "validation": 36, "test": 0, "rejected": 0}
+    for sample in first_samples(ready):
+        words = {mark.hint.lower() for mark in ready.task.view(sample).figures[0].marks}
+        answer = ready.task.reference(sample.row)["target"].lower().removeprefix("eur ")
+        assert set("/".join(reversed(answer.split("-"))).split()) <= words

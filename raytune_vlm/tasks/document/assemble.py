@@ -91,7 +91,14 @@ def _text_weights(files: ModelFiles) -> Weights:
     return weights
 
 
-def _vision_weights(files: ModelFiles, max_patches: int) -> Weights:
+def _resampled(kernel: torch.Tensor, size: int) -> torch.Tensor:
+    """[width, channel, size, size]: what the kernel makes of a patch that is first resized to the kernel's own side."""
+    own = kernel.shape[-1]
+    resize = interpolate(torch.eye(size)[None, None], (size, own), mode="bilinear", antialias=True)[0, 0]
+    return resize @ kernel @ resize.T
+
+
+def _vision_weights(files: ModelFiles, max_patches: int, patch_size: int) -> Weights:
     """The checkpoint's own normalisation goes into the patch map, and its position grid into rows and columns."""
     if files.config["model_type"] == "dinov2":
         vit = _load(transformers.Dinov2Model, files)
@@ -106,7 +113,9 @@ def _vision_weights(files: ModelFiles, max_patches: int) -> Weights:
         weights |= _under("vision.norm", vit.pre_layrnorm)
     processor = storage.read_json(storage.join(files.folder(weights=False), "preprocessor_config.json")) or {}
     mean, deviation = (torch.tensor(processor.get(key, 0.5)) for key in ("image_mean", "image_std"))
-    kernel = convolution.weight.permute(0, 2, 3, 1) / deviation  # [width, y, x, channel]
+    kernel = convolution.weight
+    kernel = kernel if kernel.shape[-1] == patch_size else _resampled(kernel, patch_size)
+    kernel = kernel.permute(0, 2, 3, 1) / deviation  # [width, y, x, channel]
     bias = (kernel * (0.5 - mean)).sum((1, 2, 3)) + (0 if convolution.bias is None else convolution.bias)
     square = table[1:].unflatten(0, (math.isqrt(len(table) - 1), -1))
     span = min(2 * math.isqrt(max_patches), GRID)  # enough for pages up to four times as long as wide
@@ -119,13 +128,32 @@ def _vision_weights(files: ModelFiles, max_patches: int) -> Weights:
     }
 
 
-def _new(name: str, shape: torch.Size, config: CreamConfig) -> torch.Tensor:
+def _random(model: CreamModel) -> Weights:
+    """The norms and layer scales of a Cream without checkpoints. `_new` draws the rest."""
+    scale = (model.config.vision or {}).get("layerscale_value", 1.0)
+    vectors = {
+        name: one.shape for name, one in model.named_parameters() if one.dim() == 1 and not name.endswith("bias")
+    }
+    return {name: torch.full(shape, scale if "layer_scale" in name else 1.0) for name, shape in vectors.items()}
+
+
+def _starting_weights(plan: Blueprint, model: CreamModel) -> Weights:
+    if not plan.pretrained:
+        return _random(model)
+    max_patches = plan.config["max_patches"]
+    weights = _saved_weights(plan.text, max_patches) if plan.saved else _text_weights(plan.text)
+    if plan.vision:
+        weights |= _vision_weights(plan.vision, max_patches, plan.config["vision"]["patch_size"])
+    return weights
+
+
+def _new(name: str, shape: torch.Size, quiet_aux: bool) -> torch.Tensor:
     """The same in every process, since a part that stays frozen is made again for the cache and for saving."""
     if name.endswith("bias") or name == "queries.weight":
         return torch.zeros(shape)
     if name == "bridge.1.weight":
         return torch.full(shape, _QUIET)
-    deviation = 0.02 * (_QUIET if name.startswith("aux.") and config.reading_order else 1)
+    deviation = 0.02 * (_QUIET if name.startswith("aux.") and quiet_aux else 1)
     return deviation * torch.randn(shape, generator=torch.Generator().manual_seed(number(name)))
 
 
@@ -150,13 +178,10 @@ def choose_parts(cream: CreamModel, plan: Blueprint) -> dict[str, list[torch.nn.
 @torch.no_grad()
 def assemble(plan: Blueprint, dtype: torch.dtype, eager: bool = False) -> CreamModel:
     model = skeleton(plan, eager)
-    config = model.config
-    weights = _saved_weights(plan.text, config.max_patches) if plan.saved else _text_weights(plan.text)
-    if plan.vision:
-        weights |= _vision_weights(plan.vision, config.max_patches)
+    weights, quiet_aux = _starting_weights(plan, model), plan.pretrained and plan.config["reading_order"]
     state = {}
     for name, wanted in model.named_parameters():
-        tensor = weights[name] if name in weights else _new(name, wanted.shape, config)
+        tensor = weights[name] if name in weights else _new(name, wanted.shape, quiet_aux)
         if name in _POSITIONS and len(tensor) < len(wanted):
             tensor = _stretched(tensor, len(wanted))
         state[name] = tensor.to(dtype, copy=True).contiguous()

@@ -56,6 +56,7 @@ class Blueprint:
             raise UserError("model.init_from: it takes a run of Cream; give a saved Cream as model.name")
         self.text = find_model(model)
         self.saved = self.text.config["model_type"] == MODEL_TYPE
+        self.pretrained = model.pretrained or self.saved  # a trained run keeps the key that it started with
         self.vision: ModelFiles | None = None
         self.config = self._continued(model) if self.saved else self._fresh(model)
         self.config |= model.model_dump(include=set(_DEFAULTS), exclude_none=True)
@@ -87,8 +88,11 @@ class Blueprint:
                 raise UserError(f"model.vision: {model.vision} is not a DINOv2 or CLIP model")
             vision = {"patch_size": 32, "hidden_size": 768, "num_hidden_layers": 12} | vision  # CLIP omits defaults
             vision["num_hidden_layers"] = _depth("vision_layers", model.vision_layers, vision["num_hidden_layers"])
+            vision["patch_size"] = model.patch_size or vision["patch_size"]
             for key in ("out_features", "out_indices", "stage_names", "_name_or_path"):  # a backbone's, or a path
                 vision.pop(key, None)
+        elif model.patch_size:
+            raise UserError("model.patch_size needs an image encoder, and model.vision_layers is 0")
         return _DEFAULTS | {
             "format_version": VERSION,
             "text": {key: text[key] for key in _TEXT_KEYS if key in text},
@@ -107,6 +111,7 @@ class Blueprint:
             raise UserError(f"{self.text.name} was written by a later release; upgrade raytune_vlm")
         built = {key: config[key] for key in ("aux_layers", "decoder_layers", "reading_order")}
         built["vision_layers"] = config["vision"]["num_hidden_layers"] if config["vision"] else 0
+        built["patch_size"] = config["vision"] and config["vision"]["patch_size"]
         built["queries"] = config["queries"] or model.queries
         for key, value in built.items():
             if getattr(model, key) not in (None, value):
@@ -158,7 +163,8 @@ class Blueprint:
         return [name for name, parts in needs.items() if parts and all(self.parts[p] == "frozen" for p in parts)]
 
     def encoders_key(self) -> str:
-        return fingerprint([(files.weights_key, files.text_key) for files in (self.text, self.vision) if files])
+        keys = [(files.weights_key, files.text_key) for files in (self.text, self.vision) if files]
+        return fingerprint(keys) if self.pretrained else fingerprint(keys, "at random")
 
     def key(self) -> str:
         llm = self.llm and (self.llm.weights_key, self.llm.text_key)

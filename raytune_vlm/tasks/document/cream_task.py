@@ -62,7 +62,6 @@ class CreamTask(DocumentTask):
             "model.processor": model.processor,
             "model.attention flash": model.attention == "flash",
             "fast.liger": self.fast.liger,
-            "fast.compile": self.fast.compile,
             "document.chat": self.options.chat != ChatOptions(),
         }
         for key in (key for key, given in unusable.items() if given):

@@ -1,5 +1,6 @@
 """Cream's forward pass: encode each page once, decode its texts, and score at the labels."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +16,7 @@ from raytune_vlm.tasks.document.assemble import assemble, choose_parts, select_l
 from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED
 from raytune_vlm.tasks.document.contrast import contrastive_sum
 from raytune_vlm.tasks.document.generate import continue_texts
-from raytune_vlm.tasks.document.modeling_cream import additive, text_mask
+from raytune_vlm.tasks.document.modeling_cream import Stack, additive, text_mask
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement
 
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
     from raytune_vlm.tasks.document.cream_task import CreamTask
 
 Tensors = dict[str, torch.Tensor]
+
+
+def _in_training(layer: torch.nn.Module, compiled: Any, eager: Any, *given: Any, **options: Any) -> Any:
+    return (compiled if layer.training else eager)(*given, **options)
 
 
 class CreamTaskModel(TaskModel):
@@ -45,9 +50,22 @@ class CreamTaskModel(TaskModel):
             self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, given: self._chosen(*given))
             if task.fast.fused_layers and not placement.sharded and not task.lora.dropout:
                 kernels.fuse_lora(self.llm)
+        if task.fast.compile:
+            self._compile()
         for net in filter(None, (self.cream, self.llm)) if placement.checkpointing else ():
             net.activation_checkpointing_enable({"use_reentrant": False})
             net.disable_input_require_grads()
+
+    def _compile(self) -> None:
+        """A layer at a time, so that layers of a kind share code. Evaluation keeps a cache, and stays eager."""
+        stacks = [module.layers for module in self.cream.modules() if isinstance(module, Stack)]
+        stacks += (
+            [module for module in self.llm.modules() if isinstance(module, torch.nn.ModuleList)] if self.llm else []
+        )
+        for layer in (layer for stack in stacks for layer in stack):
+            layer.forward = functools.partial(
+                _in_training, layer, torch.compile(layer.forward, dynamic=True), layer.forward
+            )
 
     def train(self, mode: bool = True) -> Self:
         """A frozen encoder has no dropout, so that its output is what the cache holds."""

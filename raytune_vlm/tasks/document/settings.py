@@ -66,6 +66,10 @@ class DocumentModel(ModelSettings):
     """The DINOv2 or CLIP model that the image encoder starts from. A saved Cream holds its own."""
     llm: str | None = None
     """A causal language model that answers from Cream's queries. `lora` applies to it; rank 0 leaves it frozen."""
+    pretrained: bool = True
+    """`false` starts a new Cream at random: `name` and `vision` give only the sizes and the tokenizer."""
+    patch_size: int | None = Field(None, ge=1, le=256)
+    """A patch's side in pixels. Default: that of `vision`, whose patch map is resampled for any other."""
     vision_layers: int | None = Field(None, ge=0)
     """Keep the image encoder's first layers; 0 leaves it out. Default: all."""
     aux_layers: int | None = Field(None, ge=0)

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -168,6 +169,12 @@ class DocumentTask(Task):
 
     def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         return scores.merit(prediction)
+
+    @classmethod
+    def write_demo(cls, folder: Path) -> str:
+        from raytune_vlm.tasks.document.demo import write_demo
+
+        return write_demo(folder)
 
     def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
         return scores.submission(predictions)
