@@ -19,18 +19,28 @@ NO_VECTOR, HIDDEN_VECTOR, FIRST_VECTOR = range(3)  # what `vector_at` may name
 
 
 @dataclass
-class _Drawn:
-    """A sample on one visit. The arrays of each of its walks count places from that walk's start."""
+class Visit:
+    """One walk through a sample's graph."""
+
+    graph: Graph
+    targets: Sequence[int]
+    written: Written
+    arrays: Arrays  # they count places from this walk's start
+
+
+@dataclass
+class Drawn:
+    """A sample with its walks: one in training, and `graph.walks` in evaluation."""
 
     member: int
-    walks: list[Arrays]
+    visits: list[Visit]
     labels: np.ndarray  # [items, columns]
     weight: float
     rng: np.random.Generator
 
     @property
     def lengths(self) -> list[int]:
-        return [len(walk["tokens"]) for walk in self.walks]
+        return [len(visit.written.tokens) for visit in self.visits]
 
 
 class Collator:
@@ -43,23 +53,23 @@ class Collator:
 
     def __call__(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         """Samples of like length share a batch, because attention pads them even when nothing else does."""
-        drawn = [self._draw(member, sample, training) for member, sample in enumerate(samples)]
-        groups: list[list[_Drawn]] = []
+        drawn = [self.draw(member, sample, training) for member, sample in enumerate(samples)]
+        groups: list[list[Drawn]] = []
         tokens = padded = longest = 0
         for one in sorted(drawn, key=lambda one: -max(one.lengths)):
-            tokens, padded = tokens + sum(one.lengths), padded + longest * len(one.walks)
+            tokens, padded = tokens + sum(one.lengths), padded + longest * len(one.visits)
             if not groups or tokens > budget or padded > budget * (2 if self.packing else 1):
                 groups.append([])
                 tokens, longest = sum(one.lengths), max(one.lengths)
-                padded = longest * len(one.walks)
+                padded = longest * len(one.visits)
             groups[-1].append(one)
         return [self._batch(group) for group in groups]
 
-    def _draw(self, member: int, sample: Sample, training: bool) -> _Drawn:
+    def draw(self, member: int, sample: Sample, training: bool) -> Drawn:
         row, options = sample.row, self.options
         # In evaluation the seed is the graph itself, so its prediction does not depend on its place or company.
         rng = np.random.default_rng(sample.seed if training else (row["group"], row["draw"]))
-        targets, relation, walks = row["targets"], row["relation"], []
+        targets, relation, visits = row["targets"], row["relation"], []
         large = open_large(self.cache, row["large"]) if row["large"] else None
         if large and row["draw"]:
             targets, relation = large.negative(targets, relation, options.negative_sampling == "local", rng)
@@ -68,13 +78,13 @@ class Collator:
                 large.subgraph(targets, options, rng)[:3] if large else (*from_columns(row), targets)
             )
             written = self.tokeniser(graph, doubled, rng, local if self.labels else (), relation, self.clusters)
-            walks.append(self._arrays(graph, written, rng))
+            visits.append(Visit(graph, local, written, self._arrays(graph, written, rng)))
         labels = row_labels(row, options)
         if self.labels and not labels.size:
             labels = np.full((len(labels), self.labels.columns), np.nan)
         elif self.clusters:
-            labels = _number_clusters(labels[:, 0], walks[0]["read_at"])[:, None]
-        return _Drawn(member, walks, labels, row["weight"], rng)
+            labels = _number_clusters(labels[:, 0], visits[0].arrays["read_at"])[:, None]
+        return Drawn(member, visits, labels, row["weight"], rng)
 
     def _arrays(self, graph: Graph, written: Written, rng: np.random.Generator) -> Arrays:
         arrays, length = {"tokens": written.tokens}, len(written.tokens)
@@ -111,14 +121,14 @@ class Collator:
         vectors[:, -1] = 1  # normalising would otherwise lose a vector's size, which is all that one column has
         return vectors, np.where(keys > 0, at + FIRST_VECTOR, NO_VECTOR)
 
-    def _batch(self, group: list[_Drawn]) -> Batch:
+    def _batch(self, group: list[Drawn]) -> Batch:
         lengths = np.array([length for one in group for length in one.lengths])
         spans = lengths if self.packing else np.full(len(lengths), lengths.max())
         starts = spans.cumsum() - spans
         parts: dict[str, list[np.ndarray]] = defaultdict(list)
         items = vectors = 0
         for member, one in enumerate(group):
-            for walk in one.walks:
+            for walk in (visit.arrays for visit in one.visits):
                 at = len(parts["tokens"])
                 for name, array in walk.items():
                     if name in ("label_at", "read_at", "cluster_at"):
@@ -126,7 +136,7 @@ class Collator:
                     elif name == "read_to":
                         array = array + items
                     elif name == "read_share":
-                        array = array / len(one.walks)
+                        array = array / len(one.visits)
                     elif name == "vector_at":
                         array = np.where(array >= FIRST_VECTOR, array + vectors, array)
                     if name in ("tokens", "vector_at") and not self.packing:
@@ -145,7 +155,7 @@ class Collator:
         info = {"items": [len(one.labels) for one in group]}
         return Batch(arrays, weights, [one.member for one in group], int(lengths.sum()), info=info)
 
-    def _targets(self, group: list[_Drawn]) -> Arrays:
+    def _targets(self, group: list[Drawn]) -> Arrays:
         assert self.labels
         targets, known = self.labels.encode(np.concatenate([one.labels for one in group]))
         weights = known * np.repeat([one.weight for one in group], [len(one.labels) for one in group])[:, None]

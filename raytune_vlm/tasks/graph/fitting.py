@@ -10,7 +10,7 @@ from raytune_vlm import storage
 from raytune_vlm.data.shards import SampleSet, Shard, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks.graph.graph import Graph, from_columns, word_code
+from raytune_vlm.tasks.graph.graph import Graph, from_columns, words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
 from raytune_vlm.tasks.graph.molecules import ATOM_SIZES, BOND_SIZES
 from raytune_vlm.tasks.graph.settings import GraphOptions
@@ -145,7 +145,7 @@ def _values(found: Sequence[Survey], part: int, width: int) -> Iterator[set[Any]
 
 
 def _words(found: Sequence[Survey]) -> dict[int, str]:
-    return {word_code(word): word for one in found for word in one.words}
+    return words_by_code(word for one in found for word in one.words)
 
 
 def fit_tokens(found: Sequence[Survey], options: GraphOptions) -> Fitted:

@@ -1,7 +1,6 @@
 """Cuts a source of any graph format into units, whose records are Examples of the split that it asks for."""
 
 import functools
-import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -34,12 +33,8 @@ def _own_format(name: str) -> Callable[[Any], Any] | None:
     return None if name in BY_RECORD | BY_FOLDER else plug_in(name, BY_RECORD | BY_FOLDER, "format")
 
 
-def plug_in_source(name: str) -> str | None:
-    module = inspect.getmodule(own) if (own := _own_format(name)) else None
-    return inspect.getsource(module) if module else None
-
-
 def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
+    _own_format(source.format)  # an unknown format is named before anything else about the source
     for name in source.fields.keys() - records.SPELLINGS.keys():
         raise UserError(f"fields: a graph has no '{name}'; {suggest(name, records.SPELLINGS)}")
     for names, formats in _FORMATS_OF.items():

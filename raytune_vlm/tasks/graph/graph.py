@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,10 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORE
 
 def word_code(word: str) -> int:
     return LIMIT + (number(word) >> 8)
+
+
+def words_by_code(words: Iterable[str]) -> dict[int, str]:
+    return {word_code(word): word for word in words}
 
 
 def as_number(value: Any) -> float | None:

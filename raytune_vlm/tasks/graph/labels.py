@@ -70,6 +70,10 @@ class Labels(Settings):
         values = expit(outputs) if self.kind == "multi" else outputs * self.deviation + self.mean
         return (values[:, 0] if self.columns == 1 else values).tolist()
 
+    def chosen(self, prediction: Any) -> Any:
+        """The class that a prediction stands for, which with two classes is a probability."""
+        return self.classes[(prediction or 0) > 0.5] if self.binary else prediction
+
     def targets(self, labels: np.ndarray, words: Mapping[int, str]) -> list[Any]:
         """The labels as the source gave them."""
 

@@ -13,6 +13,7 @@ from raytune_vlm import storage
 from raytune_vlm.models import kernels, saving, tuning
 from raytune_vlm.models.files import ModelFiles
 from raytune_vlm.models.loading import DTYPES
+from raytune_vlm.tasks.footprint import Activations, Footprint, count
 from raytune_vlm.tasks.graph.network import GraphConfig, GraphTransformer
 from raytune_vlm.tasks.graph.vocabulary import PAD
 from raytune_vlm.tasks.model import Request, TaskModel
@@ -20,6 +21,8 @@ from raytune_vlm.tasks.protocol import Batch, Placement
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.graph.task import GraphTask
+
+_CPU_TOKENS = 2048  # in a micro-batch
 
 
 def make_network(task: "GraphTask") -> GraphTransformer:
@@ -39,10 +42,18 @@ def select(net: GraphTransformer, task: "GraphTask") -> tuning.Selection:
     return tuning.select(net, towers, task.model.model_copy(update={"parts": parts}), task.lora)
 
 
-def check_selection(task: "GraphTask") -> None:
-    """Raise UserError where the recipe names parts or linears that the model lacks. Makes no weights."""
+def activations(config: GraphConfig) -> Activations:
+    layer = 24 * config.hidden_size + 4 * config.intermediate_size
+    ends = config.slots * (3 * config.hidden_size + 6 * config.vocab_size * config.predicts_tokens)
+    return Activations(config.num_hidden_layers, config.hidden_size, layer, ends)
+
+
+def footprint(task: "GraphTask") -> Footprint:
+    """Makes no weights. Raises UserError where the recipe names parts or linears that the model lacks."""
     with torch.device("meta"):
-        select(GraphTransformer(GraphConfig(**task.config())), task)
+        net = GraphTransformer(GraphConfig(**task.config()))
+        tuning.apply(net, select(net, task), task.lora)
+    return Footprint(*count(net.parameters()), activations(net.config), cpu_tokens=_CPU_TOKENS)
 
 
 class GraphModel(TaskModel):
@@ -105,11 +116,9 @@ class GraphModel(TaskModel):
 
     def token_budget(self) -> int:
         if self.placement.device.type == "cpu":
-            return 2048
-        config, room = self.net.config, torch.cuda.get_device_properties(self.placement.device).total_memory
-        layer = 24 * config.hidden_size + 4 * config.intermediate_size
-        kept = layer * (2 if self.placement.checkpointing else config.num_hidden_layers)
-        kept += config.slots * (3 * config.hidden_size + 6 * config.vocab_size * config.predicts_tokens)
+            return _CPU_TOKENS
+        room = torch.cuda.get_device_properties(self.placement.device).total_memory
+        kept = activations(self.net.config).per_token(self.placement.checkpointing)
         return int(np.clip(0.3 * room / (kept * DTYPES[self.placement.precision].itemsize) // 512 * 512, 512, 65536))
 
     def initial_weights(self) -> dict[str, torch.Tensor]:

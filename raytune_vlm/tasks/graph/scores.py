@@ -51,6 +51,35 @@ def score(predictions: Sequence[Mapping[str, Any]], labels: Labels, level: str) 
     return {name: found.get(name, math.nan) for name in names(labels, level)}
 
 
+def merit(prediction: Mapping[str, Any], labels: Labels | None, level: str) -> float:
+    """Higher is better: the probability given to the truth, or minus the error, averaged over the known labels.
+
+    Without `labels` the prediction is a pre-training loss. Of many classes only the chosen one is known.
+    """
+    guesses, targets = prediction["prediction"], prediction["target"]
+    if labels is None:
+        found = math.nan if guesses is None else -guesses
+    elif targets is None:
+        found = math.nan
+    elif labels.kind == "clustering":
+        found = _mean(_clustering([prediction]).values())
+    else:
+        items = zip(guesses, targets, strict=True) if level == "all_nodes" else [(guesses, targets)]
+        found = _mean(value for guess, target in items for value in _merits(guess, target, labels))
+    return -math.inf if math.isnan(found) else found
+
+
+def _merits(guess: Any, target: Any, labels: Labels) -> list[float]:
+    """One for each known label of a graph, node or pair."""
+    if target is None:
+        return []
+    if labels.kind == "single" and not (labels.binary and target in labels.classes):
+        return [float(not labels.binary and guess == target)]
+    truth = np.array(labels.classes.index(target) if labels.binary else target, float).ravel()
+    errors = np.abs(np.array(guess, float).ravel() - truth)
+    return (-errors / labels.deviation if labels.kind == "regression" else 1 - errors)[~np.isnan(truth)].tolist()
+
+
 def _mean(values: Iterable[Any]) -> float:
     listed = list(map(float, values))
     return statistics.fmean(listed) if listed else math.nan

@@ -2,28 +2,30 @@
 
 import functools
 import hashlib
-import importlib.util
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from raytune_vlm.data.images import ImageReader
-from raytune_vlm.data.shards import Row, SampleSet
+from raytune_vlm.data.shards import Row, SampleSet, Shard, number, read_rows
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.models.settings import FastSettings, LoraSettings
-from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks.graph import fitting, scores
+from raytune_vlm.settings import fingerprint, plug_in_source
+from raytune_vlm.tasks.footprint import Footprint
+from raytune_vlm.tasks.graph import demo, fitting, kernels, scores
 from raytune_vlm.tasks.graph.fitting import Fitted
-from raytune_vlm.tasks.graph.graph import MISSING, Example, make_graph, to_columns, word_code
+from raytune_vlm.tasks.graph.graph import MISSING, Example, make_graph, to_columns, words_by_code
 from raytune_vlm.tasks.graph.labels import Labels, check_labels
 from raytune_vlm.tasks.graph.settings import GraphLora, GraphModelSettings, GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.start import find_start
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample, Task
+from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.graph.collate import Collator
@@ -32,6 +34,11 @@ if TYPE_CHECKING:
 _READER_VERSION = 1  # raise it when the same record would give another row
 _NOT_READ = {"loss", "task_ratio", "indices", "walks", "shuffle_attributes", "mask_ratio", "mask_power", "mask_shares"}
 _DROPOUTS = {f"{place}_dropout" for place in ("attention", "embed", "float", "mlp", "path", "head")}
+
+
+def _place_key(row: Mapping[str, Any]) -> int:
+    targets = sorted(row["targets"]) if row["relation"] == MISSING else row["targets"]
+    return number(f"{row['large']} {targets} {row['relation']}")
 
 
 class GraphTask(Task):
@@ -67,8 +74,6 @@ class GraphTask(Task):
         self, model: GraphModelSettings, lora: LoraSettings, fast: FastSettings, options: GraphOptions
     ) -> None:
         super().__init__(model, lora, fast, options)
-        if not all(map(importlib.util.find_spec, ("numba", "sklearn"))):
-            raise UserError("the graph task needs the extra: pip install '.[graph]'")
         self.start = find_start(model, options.max_length)
         folder = self.start.adapter or self.start.base
         self._saved = self._fitted = Fitted.read(folder, options) if folder else None
@@ -108,7 +113,7 @@ class GraphTask(Task):
         }
         if reasons := [reason for reason, applies in refusals.items() if applies]:
             raise UserError("\n".join(reasons))
-        return []
+        return [] if kernels.COMPILED else ["Walks are drawn in plain Python; pip install '.[graph]' compiles them."]
 
     def needs_fit(self) -> bool:
         labels = self._fitted and self._fitted.labels
@@ -143,9 +148,7 @@ class GraphTask(Task):
             n: scores.METRICS[n] for n in ([] if options.pretrains else scores.names(self.labels, options.level))
         }
         if self.model.parts or self.model.freeze_layers or self.lora.rank:  # worth importing the model's code for
-            from raytune_vlm.tasks.graph.model import check_selection
-
-            check_selection(self)
+            self.footprint()  # refuses parts and linears that the model lacks
 
     def config(self) -> dict[str, Any]:
         """The arguments of a GraphConfig."""
@@ -173,8 +176,6 @@ class GraphTask(Task):
         return fingerprint(self.start.digests, self.start.shape, self.fitted.files(), chosen, self.seed)
 
     def reader_key(self, source: GraphSource) -> str:
-        from raytune_vlm.tasks.graph.formats import plug_in_source
-
         return fingerprint(_READER_VERSION, self.options.model_dump(exclude=_NOT_READ), plug_in_source(source.format))
 
     def units(self, source: GraphSource, labelled: bool) -> Iterator[Unit]:
@@ -258,13 +259,39 @@ class GraphTask(Task):
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if not row["labels"]:
             return {"target": None}
-        words = {word_code(word): word for word in row["words"]}
-        targets = self.labels.targets(fitting.row_labels(row, self.options), words)
+        targets = self.labels.targets(fitting.row_labels(row, self.options), words_by_code(row["words"]))
         query = {"query": row["query"]} if row["query"] >= 0 else {}
         return {"target": targets if self.options.level == "all_nodes" else targets[0], **query}
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)
+
+    def view(self, sample: Sample) -> View:
+        from raytune_vlm.tasks.graph import views
+
+        return views.view(self.collator, sample)
+
+    def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
+        from raytune_vlm.tasks.graph import views
+
+        return views.illustrate(self.collator, sample, prediction)
+
+    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return (scores.merit(prediction, None if self.options.pretrains else self.labels, self.options.level),)
+
+    def subjects(self, shard: Shard) -> list[list[int]]:
+        """The links of a place in a large graph say neither which graph it is, nor that a pair has no order."""
+        rows = read_rows(shard.uri, ["links", "large", "targets", "relation"]).take(shard.rows()).to_pylist()
+        return [[_place_key(row)] if row["large"] else row["links"] for row in rows]
+
+    def footprint(self) -> Footprint:
+        from raytune_vlm.tasks.graph.model import footprint
+
+        return footprint(self)
+
+    @classmethod
+    def write_demo(cls, folder: Path) -> str:
+        return demo.write_demo(folder)
 
     def export(self, weights: str, folder: str, merge: bool) -> float:
         from raytune_vlm.tasks.graph.export import export

@@ -19,6 +19,8 @@ class Written:
     nodes: np.ndarray  # [positions] the node that a position stands for, or -1
     edges: np.ndarray  # [positions] likewise
     walked: int  # positions before the closing row and the suffix
+    walk: Walk
+    indices: np.ndarray  # [nodes] the number that the tokens give each
 
     def first_places(self) -> np.ndarray:
         """[nodes] where each first appears."""
@@ -101,13 +103,13 @@ class Tokeniser:
         if relation != MISSING:
             tokens[-1, split + 1 :] = self._relation(relation)
         if self.options.tokens == "stacked":
-            return Written(tokens, nodes, edges, walked)
+            return Written(tokens, nodes, edges, walked, walk, indices)
         # Each step becomes its edge's row and then its node's. The first has no edge.
         source = np.concatenate([np.arange(1, 2 * walked) // 2, np.arange(walked, len(nodes))])
         tokens, nodes, edges, walked = tokens[source], nodes[source], edges[source], 2 * walked - 1
         tokens[0:walked:2, split:], edges[0:walked:2] = PAD, -1
         tokens[1:walked:2, :split], nodes[1:walked:2] = PAD, -1
-        return Written(tokens, nodes, edges, walked)
+        return Written(tokens, nodes, edges, walked, walk, indices)
 
     def _flat(
         self,
@@ -141,7 +143,7 @@ class Tokeniser:
         tokens = np.concatenate([grid[steps, columns], suffix[suffix != PAD]])
         nodes = np.full(len(tokens), -1)
         nodes[: len(steps)] = np.where(columns == by_edge.shape[1] + 2, walk.nodes[steps], -1)
-        return Written(tokens[:, None], nodes, np.full(len(tokens), -1), len(steps))
+        return Written(tokens[:, None], nodes, np.full(len(tokens), -1), len(steps), walk, indices)
 
     def _attributes(self, kind: str, values: np.ndarray, floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """[items + 1, tokens] with gaps. The last row is empty."""

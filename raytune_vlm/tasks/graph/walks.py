@@ -1,4 +1,4 @@
-"""Walks that cover every edge, compiled by Numba.
+"""Walks that cover every edge.
 
 Which edges to walk twice is settled once for a graph, when it is read. Every visit then draws a new circuit.
 """
@@ -6,15 +6,12 @@ Which edges to walk twice is settled once for a graph, when it is read. Every vi
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, types
 
 from raytune_vlm.tasks.graph.graph import Graph
+from raytune_vlm.tasks.graph.kernels import kernel
 from raytune_vlm.tasks.graph.vocabulary import ANOTHER, INWARD, JUMP, OUTWARD, TWO_WAY
 
 _FAR = 1 << 20
-# One signature each, which takes writable and read-only arrays alike, so that nothing is compiled twice.
-_EDGES = types.Array(types.int64, 2, "C", readonly=True)
-_FLAGS = types.Array(types.boolean, 1, "C", readonly=True)
 
 
 class Walk(NamedTuple):
@@ -25,7 +22,7 @@ class Walk(NamedTuple):
     parallel: np.ndarray  # [edges] whether another edge joins the same two nodes
 
 
-@njit(cache=True)
+@kernel()
 def _incidence(count: int, edges: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Node n touches the edges `chosen[slots[offsets[n] : offsets[n + 1]]]`."""
     offsets = np.zeros(count + 2, np.int64)
@@ -43,7 +40,7 @@ def _incidence(count: int, edges: np.ndarray, chosen: np.ndarray) -> tuple[np.nd
     return offsets, slots
 
 
-@njit(cache=True)
+@kernel()
 def _search(start: int, edges: np.ndarray, offsets: np.ndarray, slots: np.ndarray, found: np.ndarray) -> None:
     """Breadth first. The rows of `found` become each node's distance, the edge that leads back, and the queue."""
     for node in range(found.shape[1]):
@@ -61,7 +58,7 @@ def _search(start: int, edges: np.ndarray, offsets: np.ndarray, slots: np.ndarra
                 tail += 1
 
 
-@njit(cache=True)
+@kernel()
 def _match(distance: np.ndarray) -> np.ndarray:
     """Each node takes the nearest free one; then two pairs swap partners for as long as that shortens them."""
     count = len(distance)
@@ -86,7 +83,7 @@ def _match(distance: np.ndarray) -> np.ndarray:
     return partner
 
 
-@njit((types.int64, _EDGES), cache=True)
+@kernel("count", "edges")
 def _eulerise(count: int, edges: np.ndarray) -> tuple[np.ndarray, int]:
     offsets, slots = _incidence(count, edges, np.arange(len(edges)))
     found, odd, reached = np.zeros((3, count), np.int64), np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -118,14 +115,14 @@ def _eulerise(count: int, edges: np.ndarray) -> tuple[np.ndarray, int]:
     return doubled, steps
 
 
-@njit(cache=True)
+@kernel()
 def _shuffle(items: np.ndarray, start: int, stop: int, noise: np.ndarray) -> None:
     for at in range(start + 1, stop):
         other = start + int(noise[at] * (at - start + 1))
         items[at], items[other] = items[other], items[at]
 
 
-@njit((types.int64, _EDGES, _FLAGS, types.float64[::1]), cache=True)
+@kernel("count", "edges", "flags", "noise")
 def _circuits(count: int, edges: np.ndarray, doubled: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Hierholzer's algorithm on each component, cut after the last step along a new edge."""
     copies, total = np.arange(2 * len(edges)), len(edges)
@@ -165,7 +162,7 @@ def _circuits(count: int, edges: np.ndarray, doubled: np.ndarray, noise: np.ndar
     return walk[0, :size], walk[1, :size]
 
 
-@njit((types.int64, _EDGES, _FLAGS, types.int64[::1], types.int64[::1]), cache=True)
+@kernel("count", "edges", "flags", "numbers", "numbers")
 def _describe(
     count: int, edges: np.ndarray, two_way: np.ndarray, nodes: np.ndarray, along: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
