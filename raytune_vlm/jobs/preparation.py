@@ -21,6 +21,7 @@ from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.tasks.reading import collect, plan_readings, run_here
 from raytune_vlm.training.journal import Sink
 from raytune_vlm.training.layout import Layout, settle
+from raytune_vlm.training.objectives import require_objectives
 from raytune_vlm.training.schedule import make_plan
 
 SPLITS = ("train", "validation", "test")
@@ -49,10 +50,12 @@ class Preparation:
         self.task: Task = recipe.make_task()
         for note in self.task.check():
             self._note(note)
+        _require_shardable(self.task, self.likely_layout)
         for varied in recipe.variants():  # a sweep's every trial is checked before any starts
-            settle(varied.train, varied.scale, varied.model, varied.fast, device, has_bf16=True)
+            layout, task = settle(varied.train, varied.scale, varied.model, varied.fast, device, True), self.task
             if any(getattr(varied, key) != getattr(recipe, key) for key in ("model", "lora", "fast", self.task.name)):
-                varied.make_task().check()
+                (task := varied.make_task()).check()
+            _require_shardable(task, layout)
 
     def _note(self, text: str) -> None:
         self.sink({"kind": "note", "text": text})
@@ -114,10 +117,7 @@ class Preparation:
     def _fit(self, learning: bool) -> None:
         others = [one for split in SPLITS[learning:] for one in self.sets[split]]
         self.task.fit(self.sets["train"] if learning else [], others)
-        known, recipe = ["loss", *self.task.metrics], self.recipe
-        for key, metric in (("train.best_metric", recipe.train.best_metric), ("tune.metric", recipe.tune.metric)):
-            if metric and metric not in known:
-                raise UserError(f"{key}: these labels give no '{metric}'; choose from {', '.join(known)}")
+        require_objectives(["loss", *self.task.metrics], self.recipe.train.best_metric, self.recipe.tune.metric)
 
     def accept(self, listed_in: str | None = None) -> None:
         """Show the rejects, list them all in a file, and raise if there are too many."""
@@ -149,7 +149,7 @@ class Preparation:
     def untuned_scores(self) -> str:
         """The cache file for the scores before training, named by all that they depend on."""
         recipe = self.recipe
-        scoring = recipe.eval.model_dump(exclude={"every", "before", "plain"})
+        scoring = recipe.eval.model_dump(include={"generate", "max_new_tokens", "max_samples"})
         model = recipe.model.model_dump(exclude={"name", "revision", "init_from", "parts", "freeze_layers"})
         data = [one.fingerprint() for one in self.sets["validation"]]
         key = fingerprint(recipe.task, self.task.model_key(), model, self.layout().precision, scoring, data)
@@ -158,8 +158,9 @@ class Preparation:
     def visits(self, runs: int = 1) -> dict[str, list[float]]:
         """How often training will see each sample of each set."""
         plan, scoring = self.plan(), self.recipe.eval
-        rounds = plan.steps // scoring.every if scoring.every else sum(c.steps // c.epoch_steps for c in plan.courses)
-        scored = min((scoring.max_samples or float("inf")) / max(self.counts()["validation"], 1), 1)
+        epochs = sum(course.steps // course.epoch_steps for course in plan.courses)
+        rounds = plan.steps // scoring.every if scoring.every else -(-epochs // scoring.every_epochs)
+        scored = Plan.once(self.sets["validation"], 1, scoring.max_samples).steps / max(self.counts()["validation"], 1)
         return {
             "train": [runs * plan.passes(at) for at in range(len(self.sets["train"]))],
             "validation": [scored * (runs * max(rounds, 1) + scoring.before)] * len(self.sets["validation"]),
@@ -220,6 +221,11 @@ class Preparation:
 
 def feature_bytes(shards: Sequence[Shard], precision: Precision) -> int:
     return sum(shard.encoded_bytes for shard in shards) // (1 if precision == "fp32" else 2)
+
+
+def _require_shardable(task: Task, layout: Layout) -> None:
+    if layout.zero == 3 and (reason := task.why_not_sharded()):
+        raise UserError(f"scale.zero: {reason}")
 
 
 def _free_bytes(uri: str) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raytune_vlm import storage
@@ -65,7 +66,8 @@ class _Conductor:
 
         ready = self._prepare(trial)
         trial.folder.begin(ready.recipe.identity(), ready.inputs(), ready.recipe.to_yaml())
-        return Launch(trial, Work.of(ready), ready.runtime.worker_resources(), ready.counts())
+        work = replace(Work.of(ready), sweep_metric=self.sweep.settings.metric)
+        return Launch(trial, work, ready.runtime.worker_resources(), ready.counts())
 
     def _best(self) -> Scored:
         """The best trial may have had a model and data of its own."""

@@ -43,15 +43,11 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
     trial, stop = launch.trial, threading.Event()
     steps = [line["step"] for line in trial.evaluations()]
     mark = trial.folder.path(_STOP_MARK)
-    others: list[str] = []  # the metrics there are, where the objective is not one of them
     board.until_stopped.remote().future().add_done_callback(lambda _: stop.set())
 
     def sink(event: Event) -> None:
         board.put.remote(event | {"prefix": f"{trial.id}: "})
-        if event["kind"] == "evaluation" and sweep.settings.metric not in event["validation"]:
-            others[:] = event["validation"]
-            stop.set()
-        elif event["kind"] == "evaluation" and 0 < event["step"] < event["total"]:
+        if event["kind"] == "evaluation" and 0 < event["step"] < event["total"]:
             steps.append(event["step"])
             rounds = sum(step <= event["step"] for step in set(steps))
             tune.report({"round": rounds, "score": sweep.score(event["validation"])})  # returns once ASHA has decided
@@ -64,10 +60,6 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
     # A failed trial is in its result.json, and is no failure of the sweep.
     with suppress(RunError, UserError), recorded(trial.folder, launch.records, lambda: scored) as result:
         result |= fit(launch.work, launch.resources, one_machine, sink, stop)
-        if others:
-            raise UserError(
-                f"tune.metric: the validation data has no {sweep.settings.metric}, only {', '.join(others)}"
-            )
         if result["status"] == "interrupted" and storage.exists(mark):
             result["status"] = "stopped"
 

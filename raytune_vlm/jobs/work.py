@@ -28,6 +28,7 @@ class Work:
     splits: dict[str, list[SampleSet]]
     output: str
     untuned: str
+    sweep_metric: str | None = None
 
     @classmethod
     def of(cls, ready: Preparation) -> "Work":
@@ -44,4 +45,5 @@ class Work:
 
         engine = Engine(self.task, self.train, self.layout, device, self.scale.gradient_checkpointing)
         budget = self.scale.micro_batch_tokens or engine.model.token_budget()
+        hooks["sweep_metric"] = self.sweep_metric
         return Loop(engine, self.plan, self.splits, self.scoring, self.output, budget, sink, self.untuned, **hooks)

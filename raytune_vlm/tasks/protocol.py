@@ -196,6 +196,10 @@ class Task(ABC):
         """Make a small data set in `folder/data`, and return the YAML of a recipe in `folder` that learns it."""
         raise UserError(f"the task '{cls.name}' has no demo")
 
+    def why_not_sharded(self) -> str | None:
+        """Why the model cannot train under ZeRO-3, or None where it can."""
+        return None
+
     def why_not_frozen(self) -> str | None:
         """Why image features cannot be cached, or None where they can."""
         return "the task has no frozen encoder"
