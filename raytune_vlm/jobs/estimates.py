@@ -52,6 +52,10 @@ def _memory(ready: Preparation) -> dict[str, Any] | None:
         "activations": tokens * size.activations.per_token(scale.gradient_checkpointing) * width,
         "overhead": _PROCESS_BYTES,
     }
+    if not gpu:
+        from raytune_vlm.training.checkpoints import PIECE_BYTES
+
+        parts["saving"] = max(3 * min(PIECE_BYTES, 12 * size.trainable), 4 * size.trainable)  # or the final weights
     return {
         "device": layout.device,
         "parameters": size.frozen + size.trainable,

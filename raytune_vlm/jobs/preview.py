@@ -90,7 +90,7 @@ def preview(
         write_page(
             page,
             "preview",
-            name=storage.name(loaded.output),
+            loaded.output,
             faults=ready.faults,
             summary=[] if ready.faults else sentences(summarise(ready)),
             events=[event for event in events if "text" in event],

@@ -34,5 +34,8 @@ _pages.filters |= {
 }
 
 
-def write_page(uri: str, template: str, **values: Any) -> None:
-    storage.write(uri, _pages.get_template(f"{template}.html.jinja").render(values).encode(errors="replace"))
+def write_page(uri: str, template: str, run: str, **values: Any) -> None:
+    """The page is named for the folder `run` and its parent, since many a run is just called `run`."""
+    name = f"{storage.name(storage.parent(run))}/{storage.name(run)}"
+    page = _pages.get_template(f"{template}.html.jinja").render(values, name=name)
+    storage.write(uri, page.encode(errors="replace"))

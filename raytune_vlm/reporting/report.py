@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raytune_vlm import storage
 from raytune_vlm.reporting.charts import Chart, curve_chart, scatter_chart
 from raytune_vlm.reporting.examples import Scored, choose_examples
 from raytune_vlm.reporting.pages import write_page
@@ -82,7 +81,7 @@ def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | 
     write_page(
         folder.path("report.html"),
         "report",
-        name=storage.name(folder.uri),
+        folder.uri,
         result=result,
         stages=stages,
         metrics=list(dict.fromkeys(name for scores in stages.values() for name in scores)),

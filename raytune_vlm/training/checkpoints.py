@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from raytune_vlm.training.state import State
 
 VERSION = 1
-_PIECE_BYTES = 1 << 30
+PIECE_BYTES = 1 << 28  # rank 0 holds about three copies of a piece while it writes one
 
 
 @dataclass
@@ -115,7 +115,7 @@ def _pieces(tensors: Iterator[tuple[str, str, torch.Tensor]]) -> Iterator[dict[s
     for name, key, tensor in tensors:
         piece[f"{key}/{name}"] = tensor
         size += tensor.nbytes
-        if size > _PIECE_BYTES:
+        if size > PIECE_BYTES:
             yield piece
             piece, size = {}, 0
     if piece:
