@@ -93,3 +93,12 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("the public sample data is absent; RAYTUNE_VLM_SHARED names its folder")
     return folder
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Opens a page's file in Chromium."""
+    from tests.browser import chromium
+
+    with chromium() as opener:
+        yield opener

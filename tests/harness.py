@@ -15,10 +15,12 @@ from safetensors.torch import load_file
 
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import ShardImages
-from raytune_vlm.jobs.prepare import Preparation
+from raytune_vlm.jobs.conduct import recorded
+from raytune_vlm.jobs.preparation import Preparation
 from raytune_vlm.jobs.runtime import Runtime, gpu_has_bf16
 from raytune_vlm.jobs.work import Work
 from raytune_vlm.recipe import load_recipe
+from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.tasks.protocol import Placement
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import read_metrics
@@ -116,6 +118,16 @@ def fit(recipe, *overrides, **hooks):
     if dist.get_rank() == 0:
         RunFolder(loop.run).write_result(result)
     return Run(Path(loop.run), result, events, loop)
+
+
+def reported(recipe, *overrides, **hooks):
+    """A run with the result and the report that `train` gives it."""
+    ready = ready_for(recipe, *overrides)
+    scored = Scored(ready.task, ready.sets["validation"])
+    with recorded(RunFolder(recipe["output"]), ready.counts(), lambda: scored) as result:
+        run = fit(recipe, f"output={recipe['output']}", *overrides, **hooks)
+        result |= run.result
+    return run
 
 
 def read_run(folder):

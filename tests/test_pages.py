@@ -11,24 +11,16 @@ from pytest import approx
 
 import raytune_vlm
 from raytune_vlm import storage
-from raytune_vlm.jobs.conduct import recorded
 from raytune_vlm.jobs.sweep import Sweep
 from raytune_vlm.reporting.charts import Axis, curve_chart
 from raytune_vlm.reporting.examples import Scored, choose_examples
 from raytune_vlm.reporting.report import write_report
 from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.training.folder import RunFolder
-from tests.browser import chromium, table
-from tests.harness import fit, ready_for, stop_at
+from tests.browser import HOSTILE, table
+from tests.harness import ready_for, reported, stop_at
 
-HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>\"'&amp;{{ 7*7 }}"
 COLOURS = ["red", "lime", "blue", "yellow", "white", "black"]
-
-
-@pytest.fixture(scope="module")
-def visit():
-    with chromium() as opener:
-        yield opener
 
 
 @pytest.fixture
@@ -50,16 +42,6 @@ def colour_of(card):
 
 def rgb(colour):
     return approx(Image.new("RGB", (1, 1), colour).getpixel((0, 0)), abs=4)
-
-
-def reported(recipe, *overrides, **hooks):
-    """A run with the result and the report that `train` gives it."""
-    ready = ready_for(recipe, *overrides)
-    scored = Scored(ready.task, ready.sets["validation"])
-    with recorded(RunFolder(recipe["output"]), ready.counts(), lambda: scored) as result:
-        run = fit(recipe, f"output={recipe['output']}", *overrides, **hooks)
-        result |= run.result
-    return run
 
 
 def test_a_preview_shows_each_sample_with_only_its_answer_trained(colours, visit, tmp_path):
