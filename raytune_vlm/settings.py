@@ -165,7 +165,8 @@ def plug_in(name: str, built_in: Mapping[str, Any], what: str) -> Any:
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
-        raise UserError(f"cannot import the {what} '{name}': {error}") from None
+        hint = "; install its package, or put it on PYTHONPATH" * isinstance(error, ModuleNotFoundError)
+        raise UserError(f"cannot import the {what} '{name}': {error}{hint}") from None
 
 
 def plug_in_source(name: str) -> str | None:

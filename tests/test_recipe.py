@@ -48,6 +48,7 @@ def test_paths_start_from_the_recipe_or_from_the_command_line(file, tmp_path):
         ("train.lr", "write key=value"),
         ("data.train.3.path=x", "list position from 0 to 1"),
         ("scale.workers=[3,2]", "min no larger than max"),
+        ("task=absent.module:Task", "put it on PYTHONPATH"),
         ("task=chta", "did you mean 'chat'"),
         ("output=s3://me:hunter2@bucket/run", "may not hold credentials"),
         ("model.processor.token=hunter2", "may not hold a secret"),

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import RecordError
 from raytune_vlm.models.settings import ModelSettings
 from raytune_vlm.settings import Settings, fingerprint, plug_in_source
-from raytune_vlm.tasks.chat.conversation import Fields
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample, Task
 
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from raytune_vlm.data.fields import Fields, as_flag, as_list, as_text
 from raytune_vlm.errors import RecordError
 from raytune_vlm.settings import plug_in
-from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_flag, as_list, as_text
+from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.tasks.chat.reviews import read_paper
 
 IMAGE = ("image", "images", "image_name", "image_path", "imgname")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader, Picture, decode
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import RecordError, UserError
@@ -17,7 +18,7 @@ from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSetting
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.chat import scores
 from raytune_vlm.tasks.chat.collate import Collator
-from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn, as_text
+from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
 from raytune_vlm.tasks.chat.reviews import paper_units
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
@@ -79,15 +80,21 @@ class ChatTask(Task):
             raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
         chooses = model.parts or model.freeze_layers or lora.targets or lora.regex or lora.exclude
         if chooses or self.plain or self.adapter:  # worth the seconds that importing the model's code takes
-            from raytune_vlm.models import loading, saving, tuning
+            from raytune_vlm.models import saving, tuning
 
-            skeleton = loading.load_skeleton(self.files, model)
-            selection = tuning.select(skeleton, self.family.towers_in(skeleton), model, lora)
+            skeleton, selection = self._skeleton()
             if self.adapter:
                 tuning.apply(skeleton, selection, lora)
                 saving.match_adapter(self.adapter, skeleton, lora)
         off = "Cached image features, packing" if self.family.opaque else "Packing"
         return [f"{off}, shared prefixes and label-only logits are off: {self.plain}."] if self.plain else []
+
+    def _skeleton(self) -> tuple[Any, Any]:
+        """The model without weights, and which of its modules are to train."""
+        from raytune_vlm.models import loading, tuning
+
+        skeleton = loading.load_skeleton(self.files, self.model)
+        return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
 
     def check_data(self, images: int) -> None:
         if not images and (part := self._trained_tower()):
@@ -209,8 +216,7 @@ class ChatTask(Task):
     def footprint(self) -> Footprint:
         from raytune_vlm.models import loading, tuning
 
-        skeleton = loading.load_skeleton(self.files, self.model)
-        selection = tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
+        skeleton, selection = self._skeleton()
         quantised = loading.count_quantisable(skeleton, self.family) if self.model.quantization else 0
         tuning.apply(skeleton, selection, self.lora)
         return Footprint(*count(skeleton.parameters()), self.activations(skeleton), quantised)

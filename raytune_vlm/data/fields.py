@@ -1,0 +1,98 @@
+"""Lenient access to a record's fields, whatever the file type made of their names and values."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raytune_vlm.data.tables import field_name
+from raytune_vlm.errors import RecordError
+
+_NO_COMMA = re.compile(r"""\s*\[+('(\\.|[^'\\])*'|"(\\.|[^"\\])*")\s+['"]""")
+
+
+def as_text(value: Any) -> str:
+    """Any JSON value as the text it stands for, so that a column's type never matters."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list) and not any(isinstance(item, dict | list) for item in value):
+        return "\n".join(map(as_text, value))
+    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | bool) else str(value)
+    return text.replace("\r\n", "\n")
+
+
+def as_flag(value: Any, name: str) -> bool | None:
+    """A Boolean or a number, or one of them as text. None where it is not given."""
+    text = as_text(value).strip().lower()
+    try:
+        return {"": None, "true": True, "false": False}[text] if text in ("", "true", "false") else float(text) != 0
+    except ValueError:
+        raise RecordError(f"its '{name}' must be a number, true or false, not {value!r:.60}") from None
+
+
+def as_list(value: Any, may_be_text: bool = False) -> list[Any]:
+    """A list, one written in a table's cell as JSON or by pandas, or one value.
+
+    Where the value `may_be_text`, such as an answer that is code, only a flat JSON list is taken apart.
+    """
+    starts = ('["', "[{", "[]", "[\n", *(() if may_be_text else ("['", "[[")))
+    if isinstance(value, str) and value.lstrip().startswith(starts):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return [value] if may_be_text else _python_list(value)
+    return value if isinstance(value, list) else [] if value is None or value == "" else [value]
+
+
+def _python_list(text: str) -> list[Any]:
+    try:
+        value = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return [text]
+    if _NO_COMMA.match(text):  # Python would join its items
+        raise RecordError(f"the list {text:.60} has no commas, as NumPy prints one; save the table as JSONL")
+    return value if isinstance(value, list) else [text]
+
+
+class Fields:
+    """A record's fields, whatever their letter case and spacing, under the names that the source gives them."""
+
+    def __init__(self, record: Any, renamed: Mapping[str, str] | None = None, labelled: bool = True) -> None:
+        if not isinstance(record, dict):
+            raise RecordError(f"expected an object with named fields, not {record!r:.60}")
+        self.values = {field_name(key): value for key, value in record.items()}
+        self.renamed = {field_name(key): field_name(value) for key, value in (renamed or {}).items()}
+        self.labelled = labelled
+        self.expects_images = False  # then an <image> mark is never just text
+
+    def _key(self, names: Sequence[str]) -> str | None:
+        present = [key for key in self._names(names) if key in self.values]
+        if not present:  # a spreadsheet's `Image Name` is `image_name`
+            worded = (name.replace("_", gap) for name in self._names(names) if "_" in name for gap in " -")
+            present = [key for key in worded if key in self.values]
+        return next((key for key in present if self.values[key] is not None), next(iter(present), None))
+
+    def _names(self, names: Sequence[str]) -> Sequence[str]:
+        return [self.renamed[names[0]]] if names[0] in self.renamed else names
+
+    def has(self, *names: str) -> bool:
+        return self._key(names) is not None
+
+    def get(self, *names: str) -> Any:
+        """The value under the first name, or else under one of its usual other spellings."""
+        return self.values.get(self._key(names) or "")
+
+    def need(self, *names: str) -> Any:
+        if not self.has(*names):
+            raise RecordError(f"it has no '{self._names(names)[0]}' field, only: {', '.join(self.values)}"[:300])
+        return self.get(*names)
+
+    def text(self, *names: str) -> str:
+        if not (text := as_text(self.need(*names))).strip():
+            raise RecordError(f"its '{self._key(names)}' is empty")
+        return text
+
+    def answer(self, *names: str) -> str:
+        return self.text(*names) if self.labelled else as_text(self.get(*names))
