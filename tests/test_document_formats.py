@@ -297,3 +297,14 @@ def test_a_submission_has_each_questions_own_id():
 def test_importing_the_task_loads_no_torch():
     modules = ", ".join(f"raytune_vlm.tasks.document.{name}" for name in ("cream_task", "stock_task"))
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_ocr_is_found_under_a_suffix_in_capitals(read, docvqa):
+    (docvqa.parent / "documents/a.TSV").write_text(TSV)
+    assert len(read(docvqa, "docvqa")[0][0]["page"].words) == 4
+
+
+def test_an_id_written_as_a_float_is_the_whole_number():
+    words = [{"id": float(at), "text": "a", "bbox": [0, 0, 9, 9]} for at in (3, 5)]
+    assert read_page(Fields({"words": words, "lines": [{"ids": [3, 5]}]}), Image.new("L", (9, 9))).lines == [[0, 1]]
+    assert scores.submission([{"question_id": "57.0", "prediction": "x"}]) == [{"questionId": 57, "answer": "x"}]

@@ -10,6 +10,7 @@ from pytest import approx
 from raytune_vlm.errors import UserError
 from tests import gui_data
 from tests.gui_data import SHORT, screenshot, shown
+from tests.harness import ready_for
 
 SAVE = {"instruction": "Save", "bbox": [0.1, 0.2, 0.3, 0.4], "point": [0.15, 0.3]}
 SHOWUI = {"img_url": "a.png", "img_size": [112, 84], "element": [SAVE]}
@@ -274,3 +275,27 @@ def test_screenagent_is_split_by_task(model, shared, tmp_path):
     assert len(ready.rejects) == 30 and not tasks[0] & tasks[1]
     steps = shown(load("episodes", "screenagent-steps", *BARE))
     assert len(steps) == 25 and steps[0]["target"] in asked(steps[1])
+
+
+def test_an_earlier_action_outside_the_action_space_is_pointed_out(model, tmp_path):
+    screenshot(tmp_path / "a.png")
+    records = [
+        {"image": "a.png", "task": "go", "action": "enter", "history": [{"action": a}]} for a in (" Enter ", "x")
+    ]
+    (file := tmp_path / "steps.json").write_text(json.dumps(records))
+    data, events = {"train": [{"path": str(file), "format": "steps"}], "cache": str(tmp_path / "cache")}, []
+    ready_for({"task": "gui", "model": {"name": model("qwen2vl")}, "data": data}, sink=events.append)
+    assert any("1 sample(s) have an earlier action that is not" in event["text"] for event in events)
+
+
+def test_names_of_actions_and_states_may_have_any_case_and_spaces(model, read, tmp_path):
+    typed = {"operation": {"op": " type ", "value": "2"}, "bbox": {"x": 28, "y": 21, "width": 28, "height": 21}}
+    (sample,) = shown(read([{"annot_id": "e1", "img_url": "a.png", "task": "book", "step": typed}], "mind2web"))
+    assert sample["target"] == action("TYPE", "2", [0.38, 0.38])
+    screenshot(tmp_path / "task/images/a.png")
+    step = {"task_prompt": "go", "status": " Acting", "saved_image_name": "a.png"}
+    (tmp_path / "task/1.json").write_text(
+        json.dumps(step | {"actions": [{"action_type": "WaitAction ", "wait_time": 2}]})
+    )
+    (sample,) = shown(gui_data.read(model("qwen2vl"), {"path": str(tmp_path / "task"), "format": "screenagent-steps"}))
+    assert sample["target"] == action("WAIT", "2")

@@ -163,9 +163,11 @@ def _docvqa_units(source: DocumentSource, labelled: bool) -> Iterator[Unit]:
 
 
 def ocr_files(image: str) -> list[str]:
-    """The names that the OCR of `a.png` may have: `a.png.tsv` and `a.tsv`."""
+    """The names that the OCR of `a.png` may have: `a.png.tsv` and `a.tsv`, and then the same with `.TSV`."""
     name = storage.name(image)
-    return [storage.join(storage.parent(image), f"{base}.tsv") for base in (name, _stem(name))]
+    return [
+        storage.join(storage.parent(image), f"{base}.{end}") for end in ("tsv", "TSV") for base in (name, _stem(name))
+    ]
 
 
 def _inside(folder: str, path: str) -> str:
@@ -187,7 +189,7 @@ def _find_ocr(fields: Fields, source: DocumentSource, images: ImageReader) -> st
         wanted = ocr_files(_inside(source.ocr or images.folder, relative))
     found = next((uri for uri in wanted if _size(uri, images) is not None), None)
     if source.ocr and not found:
-        raise RecordError(f"there is no OCR file {wanted[-1]}" if wanted else "its image has no path to find OCR by")
+        raise RecordError(f"there is no OCR file {wanted[1]}" if wanted else "its image has no path to find OCR by")
     return found
 
 

@@ -59,13 +59,11 @@ class CreamTaskModel(TaskModel):
     def _compile(self) -> None:
         """A layer at a time, so that layers of a kind share code. Evaluation keeps a cache, and stays eager."""
         stacks = [module.layers for module in self.cream.modules() if isinstance(module, Stack)]
-        stacks += (
-            [module for module in self.llm.modules() if isinstance(module, torch.nn.ModuleList)] if self.llm else []
-        )
+        if self.llm:
+            stacks += [module for module in self.llm.modules() if isinstance(module, torch.nn.ModuleList)]
         for layer in (layer for stack in stacks for layer in stack):
-            layer.forward = functools.partial(
-                _in_training, layer, torch.compile(layer.forward, dynamic=True), layer.forward
-            )
+            compiled = torch.compile(layer.forward, dynamic=True)
+            layer.forward = functools.partial(_in_training, layer, compiled, layer.forward)
 
     def train(self, mode: bool = True) -> Self:
         """A frozen encoder has no dropout, so that its output is what the cache holds."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -80,6 +81,11 @@ def clean(value: Any) -> str:
     return text
 
 
+def as_id(value: Any) -> str:
+    """pandas and spreadsheets write the id 7 as 7.0."""
+    return re.sub(r"^([0-9]+)\.0$", r"\1", as_text(value))
+
+
 def corners(left: float, top: float, right: float, bottom: float) -> Box:
     return [left, top, right, top, right, bottom, left, bottom]
 
@@ -105,7 +111,7 @@ def _items(values: Any) -> tuple[list[Item], dict[str, int]]:
     places = {}
     for at, fields in enumerate(map(Fields, listed(values))):
         if text := clean(fields.need("text", "label")):
-            places[as_text(fields.get("id")) or str(at)] = len(items)
+            places[as_id(fields.get("id")) or str(at)] = len(items)
             items.append(Item(text, _box(fields.need("bbox", "box"))))
     if 0 < max((n for item in items for n in item.box), default=0) <= 1:
         raise RecordError("its boxes lie between 0 and 1; give them in pixels")
@@ -118,7 +124,7 @@ def read_page(fields: Fields, picture: Picture) -> Page:
 
     def groups(name: str) -> list[list[int]]:
         members = [
-            map(as_text, listed(group.get("ids"))) for group in listed(fields.get(name)) if isinstance(group, dict)
+            map(as_id, listed(group.get("ids"))) for group in listed(fields.get(name)) if isinstance(group, dict)
         ]
         return [found for ids in members if (found := sorted({places[one] for one in ids if one in places}))]
 

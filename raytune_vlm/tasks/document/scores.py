@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.tasks.chat import scores as chat
+from raytune_vlm.tasks.document.page import as_id
 
 Predictions = Sequence[Mapping[str, Any]]
 
@@ -43,7 +44,7 @@ def merit(prediction: Mapping[str, Any]) -> tuple[float, ...]:
 
 
 def submission(predictions: Predictions) -> list[dict[str, Any]]:
-    ids = [one.get("question_id") for one in predictions]
+    ids = [as_id(one.get("question_id")) or None for one in predictions]
     times = Counter(ids)
     for one, name in zip(predictions, ids, strict=True):
         if name is None or times[name] > 1:

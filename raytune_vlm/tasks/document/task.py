@@ -137,7 +137,7 @@ class DocumentTask(Task):
             raise UserError("a question is about one page: give one --image")
         beside = ocr_files(images[0])
         if self.shows_words and not any(map(storage.exists, beside)):
-            raise UserError(f"the model reads OCR: put Tesseract's TSV at {beside[-1]}, or an empty file for no words")
+            raise UserError(f"the model reads OCR: put Tesseract's TSV at {beside[1]}, or an empty file for no words")
         return {"question": prompt, "image": images[0]}, "docvqa"
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def _mind2web_action(step: Any, summary: Any, size: Size) -> Action:
     if min(size) <= 0:
         raise RecordError(f"a step's img_size is {size}")
     operation = Fields(Fields(step).need("operation"))
-    name, label = operation.text("op").upper(), re.search(r"\](.*)->", as_text(summary), re.DOTALL)
+    name, label = operation.text("op").strip().upper(), re.search(r"\](.*)->", as_text(summary), re.DOTALL)
     value = as_text(operation.get("value")) if name != "CLICK" else label[1].strip() if label else None
     return Action(name, value, centre(clipped(divided(_mind2web_box(step), size))))
 
@@ -106,7 +106,7 @@ def read_mind2web(fields: Fields, context: Context) -> Move:
 
 def _aitw_action(step: Fields) -> tuple[Action, dict[str, Any]]:
     """The action to write, and the gesture as it was recorded."""
-    step = step if step.has("action_type_text") else Fields(step.need("step"))
+    step = Fields(step.get("step")) if step.has("step") and not step.has("action_type_text") else step
     name = step.text("action_type_text").strip().upper()
     if name != "CLICK":
         return Action(name, as_text(step.get("type_text")) if name == "TYPE" else None), {}

@@ -68,12 +68,13 @@ class RowMaker:
         value = move.actions[0].value if move.actions else None
         reference = {"task": "navigation", "query": move.task, "actions": names, "value": value, **move.about}
         example: dict[str, Any] = {"task": move.task, "space": space, "actions": list(map(asdict, move.actions))}
-        dropped = 0
+        strange = any(action.name not in spaces[space] for past in move.history for action in past.actions)
+        dropped, notes = 0, ["have an earlier action that is not in the action space"] * strange
         while True:
             example["history"] = [list(map(asdict, past.actions)) for past in move.history[dropped:]]
             try:
                 row = self._row(example, [*shown[dropped:], move.image], reference)
-                return [replace(row, notes=["shortened"] if dropped else [])]
+                return [replace(row, notes=notes + ["shortened"] * bool(dropped))]
             except TooLong:
                 if options.overlong == "reject" or (dropped := dropped + 1) > len(move.history):
                     raise

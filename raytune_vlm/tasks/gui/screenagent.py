@@ -24,7 +24,7 @@ def _load(file: str) -> Any:
         return RecordError(f"{storage.name(file)} is not one step: {error}")
     if "_neg_" in storage.name(file):
         return EmptyRecord(f"{storage.name(file)} is an example of a wrong answer")
-    if step["status"] != "acting" or not step["actions"]:
+    if as_text(step["status"]).strip().lower() != "acting" or not step["actions"]:
         return EmptyRecord(f"{storage.name(file)} plans or judges, and does not act")
     folder = storage.parent(file)
     image = storage.join(folder, "images", as_text(step.pop("saved_image_name")))
@@ -80,7 +80,8 @@ def read_step(fields: Fields, context: Context) -> Move:
     size = image.width, image.height
 
     def action(one: Fields) -> Action:
-        name = one.text("mouse_action_type", "keyboard_action_type", "action_type").upper().removesuffix("ACTION")
+        name = one.text("mouse_action_type", "keyboard_action_type", "action_type").strip().upper()
+        name = name.removesuffix("ACTION")
         button = as_text(one.get("mouse_button")).replace("left", "")
         return Action(name, as_text(one.get(*_VALUES)).replace("\n", "+") or button or None, _point(one, size))
 
