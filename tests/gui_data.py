@@ -6,7 +6,7 @@ import random
 from PIL import Image, ImageDraw
 
 from raytune_vlm.data.plan import Plan
-from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.tasks.steps import StepMaker, drawn_sample
 from tests.harness import ready_for
 from tests.tiny import WORDS
 
@@ -62,5 +62,5 @@ def read(model, source, *overrides):
 
 def first_samples(ready):
     """The first sample of each training step."""
-    maker = StepMaker(ready.task, plan := ready.plan(), 0, 1, 4096, training=True)
-    return [maker._sample(plan.draws(step)[0], step) for step in range(1, plan.steps + 1)]
+    plan = ready.plan()
+    return [drawn_sample(plan, plan.draws(step)[0], step) for step in range(1, plan.steps + 1)]

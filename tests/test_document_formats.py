@@ -193,7 +193,7 @@ def test_ocr_that_appears_later_is_read_and_a_wrong_one_is_rejected(read, docvqa
 
 def test_a_table_from_pandas_gives_lists_of_answers_and_the_official_ids(read, docvqa):
     cells = ["['42', \"it's\"]", "['42' \"it's\"]", '["42", "it\'s"]', "[sic]"]
-    rows = [[at, 70 + at, "Total?", "documents/a.png", cell, '["no", "boxes"]'] for at, cell in enumerate(cells)]
+    rows = [[at, 70 + at, "Total?", "documents/a.png", cell, "['no' 'boxes']"] for at, cell in enumerate(cells)]
     with (file := docvqa.with_suffix(".csv")).open("w", newline="") as stream:
         csv.writer(stream).writerows([["id", "questionId", "question", "image", "answers", "words"], *rows])
     rows, _ = read(file, "docvqa")

@@ -20,7 +20,7 @@ from raytune_vlm.tasks.chat.settings import ChatOptions
 from raytune_vlm.tasks.document import display, inputs
 from raytune_vlm.tasks.document.blueprint import Blueprint
 from raytune_vlm.tasks.document.collate import View, Visit, collate
-from raytune_vlm.tasks.document.examples import Example, paint
+from raytune_vlm.tasks.document.examples import Example, as_file, paint
 from raytune_vlm.tasks.document.inputs import Items, Text, Vocabulary, Writer
 from raytune_vlm.tasks.document.page import Page, is_page
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
@@ -159,7 +159,7 @@ class CreamTask(DocumentTask):
             image = inputs.resized(
                 paint(decode(sample.image(sample.row["images"][0])), page, example), rows, columns, size
             )
-            figures = [shown.Figure(display.encoded(image), caption=f"{columns} x {rows} patches of {size} pixels")]
+            figures = [shown.Figure(as_file(image), caption=f"{columns} x {rows} patches of {size} pixels")]
         if items := visit.view.items:
             facts["OCR tokens"] = f"{len(items.tokens)}, the limit" if items.overflowed else len(items.tokens)
         return shown.View(figures, display.cream_passages(visit, self.writer), facts)

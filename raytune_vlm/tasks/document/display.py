@@ -1,26 +1,12 @@
-"""Shows a page as a model gets it: painted, with the boxes of its words and objects, and as Cream's tokens."""
+"""Shows a page as a model gets it: with the boxes of its words and objects, and as Cream's tokens."""
 
-import io
 from collections.abc import Sequence
 
-from PIL import Image
-
-from raytune_vlm.data.images import decode
 from raytune_vlm.tasks.document.collate import Visit
-from raytune_vlm.tasks.document.examples import Example, paint
+from raytune_vlm.tasks.document.examples import Example
 from raytune_vlm.tasks.document.inputs import Text, Vocabulary, Writer
 from raytune_vlm.tasks.document.page import Item, Page
 from raytune_vlm.tasks.view import Mark, Piece, pieces_of
-
-
-def encoded(image: Image.Image) -> bytes:
-    """Uncompressed, since it is decoded again at once."""
-    image.save(file := io.BytesIO(), "BMP")
-    return file.getvalue()
-
-
-def painted(picture: bytes, page: Page, example: Example) -> bytes:
-    return encoded(paint(decode(picture), page, example)) if example.painted else picture
 
 
 def _bounds(item: Item, page: Page) -> list[float]:

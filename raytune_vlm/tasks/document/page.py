@@ -101,8 +101,8 @@ def _box(value: Any) -> Box:
     return corners(*numbers) if len(numbers) == 4 else numbers
 
 
-def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple) else as_list(value)
+def listed(value: Any, may_be_text: bool = False) -> list[Any]:
+    return list(value) if isinstance(value, tuple) else as_list(value, may_be_text)
 
 
 def _items(values: Any) -> tuple[list[Item], dict[str, int]]:
@@ -128,7 +128,7 @@ def read_page(fields: Fields, picture: Picture) -> Page:
         ]
         return [found for ids in members if (found := sorted({places[one] for one in ids if one in places}))]
 
-    captions = list(filter(None, map(clean, listed(fields.get("captions", "caption")))))
+    captions = list(filter(None, map(clean, listed(fields.get("captions", "caption"), may_be_text=True))))
     objects = _items(fields.get("objects"))[0]
     return Page(picture.width, picture.height, words, objects, groups("lines"), groups("paragraphs"), captions)
 

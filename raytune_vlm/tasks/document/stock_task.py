@@ -13,8 +13,7 @@ from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Image, Text, Turn
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.chat.task import ChatTask
-from raytune_vlm.tasks.document.display import painted
-from raytune_vlm.tasks.document.examples import Example
+from raytune_vlm.tasks.document.examples import Example, painted_file
 from raytune_vlm.tasks.document.page import Page, is_page, page_text
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
 from raytune_vlm.tasks.document.task import DocumentTask
@@ -82,7 +81,7 @@ class StockTask(DocumentTask):
             row |= self.row(Picture(key, sample.image(key), page.width, page.height), page, example).columns
         if not (example.painted and self.shows_pixels):
             return replace(sample, row=row)
-        picture = painted(sample.image(key), page, example)
+        picture = painted_file(sample.image(key), page, example)
         row["images"] = [fingerprint(key, example.task, [page.words[at].box for at in example.painted])]
         return Sample(row, sample.seed, lambda _: picture)
 
@@ -101,6 +100,9 @@ class StockTask(DocumentTask):
 
     def build(self, placement: Placement) -> "TaskModel":
         return self.chat.build(placement)
+
+    def why_not_sharded(self) -> str | None:
+        return self.chat.why_not_sharded()
 
     def why_not_frozen(self) -> str | None:
         return self.chat.why_not_frozen() if self.shows_pixels else "the model is shown no pixels"

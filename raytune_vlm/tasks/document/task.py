@@ -162,7 +162,7 @@ class DocumentTask(Task):
             asked = [Piece(example.prompt)]
             if not self.shows_pixels:
                 return View([], {"Page": [Piece(page_text(page, example.hidden))], "Prompt": asked})
-            picture = display.painted(sample.image(sample.row["images"][0]), page, example)
+            picture = examples.painted_file(sample.image(sample.row["images"][0]), page, example)
             return View([Figure(picture, display.marks(page, example, with_ocr=False))], {"Prompt": asked})
 
         return self.visit(sample, False, show)

@@ -54,8 +54,7 @@ def view(stored: Sample, chat: Sample, tokens: Sequence[Piece]) -> View:
         facts["task"], several = asked.task, len(asked.elements) > 1
         numbered = enumerate(asked.elements, 1)
         marks = [[mark for at, one in numbered for mark in _element_marks(one, asked.task, str(at) * several)]]
-        size = "{} x {}".format(*example["sizes"][0])
-        captions = [f"{asked.size[0]} x {asked.size[1]}, cropped from {size}" if row["cropped"] else size]
+        captions = ["Cropped from {} x {}".format(*example["sizes"][0]) * row["cropped"]]
     else:
         marks = _move_marks(example, json.loads(stored.row["reference"]))
         captions = [*(f"{back} step(s) earlier" for back in range(len(marks) - 1, 0, -1)), "This step"]

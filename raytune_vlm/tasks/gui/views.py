@@ -21,11 +21,10 @@ _POSITIONS = ("first", "middle", "last")
 
 @dataclass
 class Asked(Tokens):
-    """A grounding conversation, with what it asks about. The elements are placed on an image of `size`."""
+    """A grounding conversation, with what it asks about. The elements are placed on the image as it is shown."""
 
     task: str = ""
     elements: Sequence[Element] = ()
-    size: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class Viewer:
 
     def _ask(self, elements: Sequence[Element], asking: compose.Asking, size: Sequence[int]) -> Asked:
         tokens = self._tokens(compose.grounding(elements, asking, self.frame(size)), [size])
-        return Asked(**vars(tokens), task=asking.task, elements=elements, size=size)
+        return Asked(**vars(tokens), task=asking.task, elements=elements)
 
     def _move(self, example: dict[str, Any], training: bool) -> Tokens:
         history, sizes = self.options.history, example["sizes"]
