@@ -1,0 +1,16 @@
+task: graph
+model: {hidden_size: 8, layers: 1, heads: 2, intermediate_size: 8, initializer_range: 0.3}
+train: {max_steps: 6, global_batch_size: 6, lr: 0.005, eps: 0.0001}
+eval: {every: 6}
+graph:
+  scope: 16
+  level: edge
+  neighbours:
+  - [1, 3]
+data:
+  train:
+  - {path: ring, format: edge_list, split: train}
+  validation:
+  - {path: ring, format: edge_list, split: validation}
+  cache: cache
+output: links
