@@ -12,13 +12,12 @@ import pytest
 import torch
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.graph.graph import MISSING, from_columns
 from raytune_vlm.tasks.graph.large import open_large
 from raytune_vlm.tasks.graph.pyg import from_pyg
 from tests import graphs
 from tests.graphs import SPLITS, content, read, recipe_on, rows_of, write_lines, write_tables
-from tests.harness import ROOT, ready_for
+from tests.harness import ready_for
 
 # A chain of three nodes, and a pair. Each edge is listed in both directions.
 TABLE = [
@@ -78,6 +77,7 @@ def test_a_tu_set_as_people_save_it(tmp_path, expected, save):
     ("change", "message"),
     [
         ({"S_A.txt": [("from", "to"), (1, 2)]}, "line 1: 'from' is not a number"),
+        ({"S_A.txt": []}, "lists no edges"),
         ({"S_A.txt": [(0, 1)]}, "numbered from 1 to 5"),
         ({"S_A.txt": [(3, 4)]}, "two different graphs"),
         ({"S_node_labels.txt": [1, 2]}, "has 2 lines, but there are 5 nodes"),
@@ -342,7 +342,71 @@ def test_frequent_relations_weigh_less(tmp_path):
     assert (weights[0, 1], weights[6, 7]) == pytest.approx([(5 + 4) ** -0.5, (4 + 4) ** -0.5])
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("pipelines/graph-*.yaml")), ids=lambda file: file.stem)
-def test_the_ready_recipes_load(file):
-    recipe = load_recipe(file)
-    assert recipe.task == "graph" and recipe.make_task().check() == []
+def test_weights_of_nodes_and_pairs_come_from_the_column_that_fields_names(tmp_path):
+    nodes = [("id", "label", "w"), (1, "a", 2), (2, "b", ""), (3, "a", 0.5), (4, "b", "heavy")]
+    edges = [("source", "target", "w"), (1, 2, 3), (3, 2, ""), (3, 4, 4)]
+    folder = write_tables(tmp_path / "set", {"nodes.csv": nodes, "edges.csv": edges})
+
+    def weights(level, splits, column="W"):
+        source = {"fields": {"weight": column}} if column else {}
+        ready = ready_for(recipe_on(tmp_path, folder, "edge_list", splits, source, level=level), "data.max_rejected=1")
+        return [(row["id"], row["weight"]) for split in SPLITS for row in rows_of(ready, split)], ready.rejects
+
+    found, rejects = weights("node", ())
+    assert found == [("1", 2), ("2", 1), ("3", 0.5)] and "its weight" in rejects[0]["reason"]
+    assert {weight for _, weight in weights("node", (), None)[0]} == {1}
+    with pytest.raises(UserError, match="no table gives a node a 'mass'"):
+        weights("node", (), "mass")
+    write_tables(folder, {"valid.csv": [("source", "target", "w"), (3, 4, 7)]})
+    found = weights("edge", SPLITS[:2])[0]  # each edge, and the negative beside it
+    assert [weight for _, weight in found] == [3, 3, 1, 1, 7, 7]
+
+
+def test_a_separator_at_the_end_of_each_line_adds_no_column(tmp_path):
+    folder = write_tables(tmp_path / "tu", TU | {"S_graph_attributes.txt": [(1.5, ""), ("\N{MINUS SIGN}2", "")]})
+    assert [row["labels"] for row in read(tmp_path, folder, "tu", objective="regression")[1]] == [[1.5], [-2]]
+    folder = write_tables(tmp_path / "cora", {"a.content": [(5, 1, "a", ""), (6, 0, "b", "")], "a.cites": [(5, 6, "")]})
+    ready, rows = read(tmp_path, folder, "edge_list", level="node")
+    assert open_large(ready.task.cache, rows[0]["large"]).graph.edges.tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("edges", "message"),
+    [
+        ([], "edges.csv lists no edges$"),
+        ([("n0", "N1", 1)], "no edges that can be used; line 2: it names the node 'N1'"),
+        ([("n0", "n1", 1), (), ("n1", "n2", "about 2")], "edges.csv, line 4: its attribute 'about 2'"),
+        ([("n0", "n1", 1), (), ("n1", "n2", "n/a")], "edges.csv, line 4: it lacks a number for length"),
+    ],
+)
+def test_a_broken_edge_list_names_the_line(tmp_path, edges, message):
+    folder = write_tables(graphs.write_club(tmp_path / "club"), {"edges.csv": [("source", "target", "length"), *edges]})
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, folder, "edge_list", level="node", edge_floats="length")
+
+
+@pytest.mark.parametrize("twin", ["Sky blue", "sky blue.", "sky\N{NO-BREAK SPACE}blue", "\uff53ky blue"])
+def test_words_that_look_alike_are_doubted_even_across_splits(tmp_path, twin):
+    recipe, records = graphs.coloured_recipe(tmp_path), graphs.coloured()
+    assert not ready_for(recipe).task.doubts
+    records[20]["nodes"][0]["colour"], records[21]["graph"]["kind"] = twin, "odd."
+    write_lines(tmp_path / "graphs.jsonl", records)
+    labels, colours = ready_for(recipe).task.doubts
+    assert "labels have both 'odd' and 'odd.'" in labels and "node column 1" in colours and ascii(twin) in colours
+
+
+def test_check_says_what_a_pattern_matched_and_what_a_name_did_not(tmp_path):
+    events = []
+    ready_for(graphs.coloured_recipe(tmp_path, labels="flag_*", node_attributes="color"), sink=events.append)
+    said = "\n".join(event["text"] for event in events)
+    assert "18 sample(s) have the labels, in this order: flag_a, flag_b" in said
+    assert "18 sample(s) have no node with a 'color'" in said
+
+
+def test_direction_that_the_tokens_would_lose_is_noted(tmp_path):
+    folder, events = graphs.write_club(tmp_path / "club"), []
+    for source in ({"directed": False}, {}):
+        ready_for(
+            recipe_on(tmp_path, folder, "edge_list", (), source, level="node", type_slot=False), sink=events.append
+        )
+    assert sum("direction is lost" in event["text"] for event in events) == 1

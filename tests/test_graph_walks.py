@@ -1,5 +1,7 @@
 """A walk covers every edge, and its tokens give the graph back."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import networkx as nx
@@ -112,6 +114,40 @@ def test_decoding_gives_an_isomorphic_graph_with_its_attributes(style, drawing, 
         return sorted(one["about"] for one in a.values()) == sorted(one["about"] for one in b.values())
 
     assert nx.is_isomorphic(given, found, lambda a, b: a == b, same_arcs)
+
+
+@pytest.mark.parametrize("style", ["stacked", "long"])
+@given(drawings(), SEEDS)
+@hard_cases
+def test_rows_without_the_type_slot_still_tell_jumps_from_edges(style, drawing, seed):
+    graph, tokeniser = graph_of(drawing, False), tokeniser_for(tokens=style, type_slot=False)
+    doubled, steps = eulerise(graph)
+    written = tokeniser(graph, doubled, np.random.default_rng(seed))
+    assert written.tokens.shape[1] == 1 + 2 + 1
+    assert len(written.tokens) <= most_positions(graph, doubled, steps, tokeniser.options)
+    back = decode(written.tokens, tokeniser.vocabulary, tokeniser.options)
+    assert back.node_values[written.walk.ranks].tolist() == graph.node_values.tolist()
+    assert set(map(frozenset, back.edges.tolist())) == set(map(frozenset, written.walk.ranks[graph.edges].tolist()))
+
+
+_WALKS = """
+import sys
+sys.modules["numba"] = None
+from raytune_vlm.tasks.graph import kernels
+from tests.test_graph_walks import some_walks
+print(kernels.COMPILED, some_walks())
+"""
+
+
+def some_walks():
+    edges = (np.random.RandomState(seed).randint(12, size=(3 * seed, 2)) for seed in range(10))
+    graphs = [make_graph(12, one) for one in edges]
+    return [[part.tolist() for part in draw_walk(one, eulerise(one)[0], np.random.default_rng(0))] for one in graphs]
+
+
+def test_without_numba_the_walks_are_the_same():
+    printed = subprocess.run([sys.executable, "-c", _WALKS], capture_output=True, text=True, check=True).stdout
+    assert printed == f"False {some_walks()}\n"
 
 
 def test_a_chain_is_numbered_cyclically_and_walked_anew_for_each_seed():

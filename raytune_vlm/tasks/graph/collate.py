@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytune_vlm.tasks.graph.fitting import Fitted, row_labels
+from raytune_vlm.tasks.graph.fitting import Fitted
 from raytune_vlm.tasks.graph.graph import Graph, from_columns
 from raytune_vlm.tasks.graph.large import open_large
 from raytune_vlm.tasks.graph.pretraining import mask, next_tokens
+from raytune_vlm.tasks.graph.rows import row_labels
 from raytune_vlm.tasks.graph.settings import GraphOptions
 from raytune_vlm.tasks.graph.tokens import Tokeniser, Written
 from raytune_vlm.tasks.graph.vocabulary import PAD

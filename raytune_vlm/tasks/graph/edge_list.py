@@ -8,10 +8,10 @@ import numpy as np
 from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells
-from raytune_vlm.tasks.graph.graph import Graph, make_graph
+from raytune_vlm.tasks.graph.fields import Item, Reader, named, node_key
+from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells, trimmed
+from raytune_vlm.tasks.graph.graph import Graph, as_number, make_graph
 from raytune_vlm.tasks.graph.large import index_graph, pair_keys
-from raytune_vlm.tasks.graph.records import Item, Reader, named, node_key
 from raytune_vlm.tasks.graph.sets import with_splits
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.splits import SPELLINGS, SPLITS, at_random, split_name
@@ -35,11 +35,15 @@ class _Lists:
         self.places: dict[str, int] = {}
         self.ends = [name for end in _ENDS for name in self.reader.spellings(end)]
         self.given: dict[str, tuple[np.ndarray, list[Item]]] = {}  # each split's nodes or pairs, and their rows
+        # Only where `fields` names it: in a list of edges, a column of weights is as likely to be an attribute.
+        self.weighed = [*self.reader.spellings("weight")] if "weight" in source.fields else []
+        self.weights: dict[tuple[int, ...], float] = {}  # by node or pair
+        self.lines: dict[str, list[int]] = {}  # of each table's usable rows
         self.rejects: dict[str, list[tuple[int, str]]] = {}
 
     def _rows(self, file: str, needed: Sequence[str]) -> Iterator[tuple[int, Any]]:
         if file.lower().endswith(".cites"):  # the cited paper comes first
-            cells = read_cells(file, keep_blank=True, text=True)
+            cells = trimmed(read_cells(file, keep_blank=True, text=True))
             if cells.shape[1] != 2:
                 raise UserError(f"{file} must have two ids on each line")
             names = [self.reader.spellings(end)[0] for end in _ENDS]
@@ -51,6 +55,7 @@ class _Lists:
         """[rows, needed] of the nodes that each usable row names, and those rows."""
         places = []
         items: list[Item] = []
+        self.lines[file] = []
         for line, record in self._rows(file, needed):
             try:
                 if isinstance(record, RecordError):
@@ -63,17 +68,26 @@ class _Lists:
                 self.rejects.setdefault(storage.name(file), []).append((line, str(error)))
                 continue
             places.append([self.places.setdefault(key, len(self.places)) for key in keys])
+            if self.weighed and (weight := self.reader.get(item, "weight")) is not None:
+                self.weights[tuple(places[-1])] = np.nan if (found := as_number(weight)) is None else found
             items.append(item)
+            self.lines[file].append(line)
         return np.array(places, np.int64).reshape(-1, len(needed)), items
 
     def describe(self, kind: str, file: str, items: Sequence[Item], taken: Sequence[str]) -> Arrays:
         """The attributes of a table's nodes or edges. One that cannot be left out is named where it is at fault."""
         try:
-            parts = self.reader.attributes(kind, items, [*taken, *self.reader.spellings("split")])
+            parts = self.reader.attributes(kind, items, [*taken, *self.weighed, *self.reader.spellings("split")])
         except RecordError as error:
+            for line, item in zip(self.lines[file], items, strict=True):
+                try:
+                    self.reader.attributes(kind, [item], ())
+                except RecordError as own:
+                    raise UserError(f"{file}, line {line}: {own}") from None
             raise UserError(f"{file}: {error}") from None
         if (blank := np.flatnonzero(~np.isfinite(parts[f"{kind}_floats"]).all(1))).size:
-            raise UserError(f"{file}: {kind} {blank[0] + 1} lacks one of graph.{kind}_floats")
+            named_floats = ", ".join(getattr(self.options, f"{kind}_floats"))
+            raise UserError(f"{file}, line {self.lines[file][blank[0]]}: it lacks a number for {named_floats:.100}")
         return parts
 
     def splits_in(self, file: str, places: np.ndarray, items: Sequence[Item]) -> None:
@@ -133,6 +147,9 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     lists = _Lists(source, options)
     parts, labels = lists.nodes(node_file) if node_file else ({}, None)
     edges, edge_parts = lists.edges(edge_file, adding=not node_file)
+    if not len(edges):
+        line, reason = next(iter(lists.rejects.get(storage.name(edge_file), ())), (0, ""))
+        raise UserError(f"{edge_file} lists no edges" + f" that can be used; line {line}: {reason}" * bool(line))
     graph = make_graph(len(lists.places), edges, source.directed is not False, False, **parts, **edge_parts)
     for file in (file for file in files.values() if file not in (node_file, edge_file)):
         listed = lists.listed(file, ["id"] if options.level == "node" else _ENDS, adding=False)
@@ -150,15 +167,28 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
         arrays |= {} if labels is None else {"labels": labels}
     else:
         arrays = _links(graph, members, options) | _pair_labels(lists)
+    arrays |= _weights(lists, arrays) if lists.weighed else {}
     about = {"rejects": lists.rejects, "notes": lists.reader.notes}
     return Stored(arrays | {"names": np.array(list(lists.places))}, lists.reader.words, about)
+
+
+def _weights(lists: _Lists, arrays: Arrays) -> Arrays:
+    """For the targets of each split. One that no table gives a weight has 1."""
+    width, kind = (1, "node") if lists.options.level == "node" else (2, "pair")
+    if not any(len(key) == width for key in lists.weights):
+        raise RecordError(f"no table gives a {kind} a '{lists.weighed[0]}', which `fields` names as the weight")
+    return {
+        name.replace("targets.", "weights.", 1): np.array([lists.weights.get(tuple(row), 1.0) for row in rows.tolist()])
+        for name, rows in arrays.items()
+        if name.startswith("targets.")
+    }
 
 
 def _pair_labels(lists: _Lists) -> Arrays:
     """Without labels a split's pairs count as edges, so a column that might be their label is not passed over."""
     arrays = {}
     for name, (_, items) in lists.given.items():
-        rest = [{key: value for key, value in item.items() if key not in lists.ends} for item in items]
+        rest = [{key: value for key, value in item.items() if key not in lists.ends + lists.weighed} for item in items]
         if rest and (labels := lists.reader.labels(rest)) is not None:
             arrays[f"labels.{name}"] = labels
         elif name in SPLITS and not lists.options.pretrains and (any(rest) or lists.options.labels):

@@ -1,28 +1,29 @@
 """The fit pass: what the training shards say of attributes and labels. It is saved beside the weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from raytune_vlm import storage
-from raytune_vlm.data.shards import SampleSet, Shard, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks.graph.graph import Graph, from_columns, words_by_code
+from raytune_vlm.tasks.graph.graph import words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
 from raytune_vlm.tasks.graph.molecules import ATOM_SIZES, BOND_SIZES
 from raytune_vlm.tasks.graph.settings import GraphOptions
-from raytune_vlm.tasks.graph.store import FOLDER, open_stored
+from raytune_vlm.tasks.graph.survey import Survey
 from raytune_vlm.tasks.graph.vocabulary import KINDS, Vocabulary
 
 VERSION = 1
 FILE, VOCABULARY_FILE = "graph.json", "vocabulary.txt"
 MAX_TOKENS, MAX_CLASSES = 1_000_000, 10_000
-_PARTS = ("node_values", "edge_values", "node_floats", "edge_floats")
 _WIDTHS = ("categorical node", "categorical edge", "continuous node", "continuous edge", "label")
 _FIXED = {"tokens", "scope", "scope_base", "shared_vocabulary", "use_floats", "identity_block", "identity_group"}
+_FIXED |= {"type_slot"}
 
 
 @dataclass(frozen=True)
@@ -50,80 +51,11 @@ class Fitted:
         vocabulary = Vocabulary.from_text(storage.read(file).decode(errors="replace") if storage.exists(file) else "")
         if fingerprint(vocabulary.tokens) != about["vocabulary"]:
             raise UserError(f"{file} is missing, or is not the vocabulary that the model was trained with")
-        if changed := [f"graph.{k}: {v}" for k, v in about["options"].items() if getattr(options, k) != v]:
+        saved = GraphOptions().model_dump(include=_FIXED) | about["options"]
+        if changed := [f"graph.{k}: {v}" for k, v in saved.items() if getattr(options, k) != v]:
             raise UserError(f"the model in {folder} needs {', '.join(changed)}")
         labels = about["labels"] and Labels(**about["labels"])
         return cls(vocabulary, about["widths"], about["scales"], about["options"], labels)
-
-
-@dataclass
-class Survey:
-    """What some rows hold, in JSON values."""
-
-    widths: dict[str, str] = field(default_factory=dict)  # "part width", and a record that has it
-    values: dict[str, list[Any]] = field(default_factory=dict)  # by "part column": categories, or a largest size
-    words: list[str] = field(default_factory=list)
-    large: list[str] = field(default_factory=list)
-    molecules: bool = False
-    moments: list[list[float]] = field(default_factory=list)  # of each label column: count, mean, sum of squares
-    classes: list[float] = field(default_factory=list)
-    clusters: int = 0
-
-    def add_graphs(self, graphs: Mapping[str, Graph]) -> None:
-        for part, name in enumerate(_PARTS):
-            tables = {record: table for record, graph in graphs.items() if len(table := getattr(graph, name))}
-            widths = {f"{part} {table.shape[1]}": record for record, table in reversed(tables.items())}
-            self.widths |= widths
-            if len(widths) == 1:
-                whole = np.concatenate(list(tables.values())) if len(tables) > 1 else next(iter(tables.values()))
-                found = map(np.unique, whole.T) if part < 2 else np.maximum(whole.max(0), -whole.min(0))[:, None]
-                self.values |= {f"{part} {column}": values.tolist() for column, values in enumerate(found)}
-
-
-def row_labels(row: Mapping[str, Any], options: GraphOptions) -> np.ndarray:
-    """[items, columns]; without columns where the row has no labels."""
-    return np.array(row["labels"], float).reshape(row["shape"][0] if options.level == "all_nodes" else 1, -1)
-
-
-def _survey_shard(shard: Shard, options: GraphOptions) -> Survey:
-    rows = read_rows(shard.uri).take(shard.rows()).to_pylist()
-    survey = Survey(
-        words=sorted({word for row in rows for word in row["words"]}),
-        large=sorted({row["large"] for row in rows} - {""}),
-        molecules=any(row["molecule"] for row in rows),
-    )
-    survey.add_graphs({f"{row['id']}\0{at}": from_columns(row)[0] for at, row in enumerate(rows) if not row["large"]})
-    labelled = [(row["id"], row_labels(row, options)) for row in rows if row["labels"]]
-    survey.widths |= (widths := {f"4 {labels.shape[1]}": record for record, labels in reversed(labelled)})
-    if len(widths) == 1:
-        columns = [c[~np.isnan(c)] for c in np.concatenate([labels for _, labels in labelled]).T]
-        survey.moments = [[len(c), c.mean(), c.var() * len(c)] if len(c) else [0, 0, 0] for c in columns]
-        if options.objective == "classification":
-            survey.classes = np.unique(columns[0]).tolist()
-        elif options.objective == "clustering":
-            survey.clusters = max(len(np.unique(labels[~np.isnan(labels)])) for _, labels in labelled)
-    return survey
-
-
-def surveys(sets: Sequence[SampleSet], options: GraphOptions, cache: str) -> list[Survey]:
-    """One for each shard and each large graph. They are kept in the cache."""
-
-    def kept(key: Any, make: Any, *arguments: Any) -> Survey:
-        uri = storage.join(cache, FOLDER, "surveys", f"{fingerprint(key, options.objective, options.level)}.json")
-        if (known := storage.read_json(uri)) is None:
-            storage.write_json(uri, known := asdict(make(*arguments)))
-        return Survey(**known)
-
-    def of_large(key: str) -> Survey:
-        from raytune_vlm.tasks.graph.large import open_large
-
-        survey = Survey(words=list(open_stored(cache, key).words.values()))
-        survey.add_graphs({"of the large graph": open_large(cache, key).graph})
-        return survey
-
-    shards = [shard for one in sets for shard in one.shards]
-    found = [kept([storage.name(s.uri), s.keep and s.keep.hex()], _survey_shard, s, options) for s in shards]
-    return found + [kept(key, of_large, key) for key in sorted({key for one in found for key in one.large})]
 
 
 def settle_widths(found: Sequence[Survey], expected: Sequence[int | None], whose: str) -> list[int]:
@@ -148,8 +80,28 @@ def _words(found: Sequence[Survey]) -> dict[int, str]:
     return words_by_code(word for one in found for word in one.words)
 
 
+def look_alikes(found: Sequence[Survey]) -> list[str]:
+    """A warning for each column with two words that a person would take for one. Some, such as C and c, are meant."""
+    words, columns = _words(found), defaultdict(set)
+    for one in found:
+        columns["The labels have"].update(one.classes)
+        for key, values in one.values.items():
+            if (part := int(key[0])) < len(KINDS):
+                columns[f"Categorical {KINDS[part]} column {int(key[2:]) + 1} has"].update(values)
+    warnings = []
+    for column, codes in columns.items():
+        alike = defaultdict(list)
+        for word in sorted(words[int(code)] for code in codes if code in words):
+            alike[" ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())].append(word)
+        if twins := next((same for same in alike.values() if len(same) > 1), None):
+            warnings.append(f"{column} both {twins[0]!a:.40} and {twins[1]!a:.40}, which count as different values.")
+    return warnings
+
+
 def fit_tokens(found: Sequence[Survey], options: GraphOptions) -> Fitted:
     widths = settle_widths(found, [None] * 5, "")[:4]
+    if options.tokens == "long" and not options.type_slot and not widths[1]:
+        raise UserError("graph.type_slot: the edges have no categorical attribute, so their long rows would be empty")
     seen = {kind: list(_values(found, part, widths[part])) for part, kind in enumerate(KINDS)}
     if any(one.molecules for one in found):  # every category, so that a pre-trained model suits any molecule
         for kind, sizes in zip(KINDS, (ATOM_SIZES, BOND_SIZES), strict=True):
@@ -157,9 +109,7 @@ def fit_tokens(found: Sequence[Survey], options: GraphOptions) -> Fitted:
     if sum(len(values) for columns in seen.values() for values in columns) > MAX_TOKENS:
         raise UserError(f"the attributes have over {MAX_TOKENS:,} distinct values; give measurements as floats")
     scales = [max(values) or 1.0 for part in (2, 3) for values in _values(found, part, widths[part])]
-    return Fitted(
-        Vocabulary.of(options, widths, seen, _words(found)), widths, scales, options.model_dump(include=_FIXED)
-    )
+    return Fitted(Vocabulary.of(options, widths, seen, _words(found)), widths, scales, options.for_key(include=_FIXED))
 
 
 def fit_labels(found: Sequence[Survey], options: GraphOptions) -> Labels:

@@ -73,6 +73,7 @@ def read_cells(file: str, keep_blank: bool = False, text: bool = False) -> np.nd
         with storage.open_file(file) as raw:
             content = gzip.open(raw).read(FILE_LIMIT + 1) if storage.name(file).lower().endswith(".gz") else raw.read()  # noqa: SIM115
         _refuse_large(file, len(content))
+        content = content if text else content.replace("\N{MINUS SIGN}".encode(), b"-")
         first = re.search(r"[^\s,;][^\r\n]*", head := content[: 1 << 22].decode("utf-8-sig", "ignore"))
         if first is None:
             return np.zeros((0, 0), np.int64)
@@ -102,6 +103,13 @@ def read_cells(file: str, keep_blank: bool = False, text: bool = False) -> np.nd
     cells = table.to_numpy(float)
     written_whole = not re.search(rb"[.eEn]", content) and not np.isnan(cells).any()
     return cells.astype(np.int64) if written_whole and np.abs(cells).max(initial=0) < LIMIT else cells
+
+
+def trimmed(cells: np.ndarray) -> np.ndarray:
+    """Without the blank column that a separator at the end of every line makes."""
+    last = cells[:, -1:]
+    blank = last == "" if cells.dtype == object else np.isnan(last)
+    return cells[:, :-1] if cells.shape[1] > 1 and blank.all() else cells
 
 
 def read_rows(file: str, count: int, of: str, keep_blank: bool = False) -> np.ndarray:

@@ -12,7 +12,7 @@ from raytune_vlm.data import tables
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint, plug_in, suggest
 from raytune_vlm.tasks.graph import edge_list, folders, molecules, ogb_sets, records, splits, sql, tu
-from raytune_vlm.tasks.graph.records import Reader
+from raytune_vlm.tasks.graph.fields import SPELLINGS, Reader, matching, named
 from raytune_vlm.tasks.graph.sets import LazyUnit, Records, stored_units
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.store import Stored, store
@@ -35,8 +35,8 @@ def _own_format(name: str) -> Callable[[Any], Any] | None:
 
 def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
     _own_format(source.format)  # an unknown format is named before anything else about the source
-    for name in source.fields.keys() - records.SPELLINGS.keys():
-        raise UserError(f"fields: a graph has no '{name}'; {suggest(name, records.SPELLINGS)}")
+    for name in source.fields.keys() - SPELLINGS.keys():
+        raise UserError(f"fields: a graph has no '{name}'; {suggest(name, SPELLINGS)}")
     for names, formats in _FORMATS_OF.items():
         for name in names.split() if source.format not in formats else ():
             if getattr(options, name) != GraphOptions.model_fields[name].default:
@@ -102,7 +102,7 @@ def _by_scaffold(plain: Iterable[tables.Unit], reader: Reader) -> Stored:
     for at, unit in enumerate(plain):
         for position, record in unit.read():
             with suppress(RecordError):
-                if reader.get(fields := records.named(record), "split") is None:
+                if reader.get(fields := named(record), "split") is None:
                     scaffolds.append(molecules.scaffold(reader.need(fields, "smiles")))
                     places.append((at, position))
     sides = splits.by_group(scaffolds, reader.options)
@@ -113,8 +113,8 @@ def _split_of(record: Any, reader: Reader, side: int | None) -> str:
     """What is too broken to have a side counts as training data, and so is rejected once."""
     if not isinstance(record, dict):
         return "train"
-    fields = records.named(record)
-    about = fields | (records.named(fields["graph"]) if isinstance(fields.get("graph"), dict) else {})
+    fields = named(record)
+    about = fields | (named(fields["graph"]) if isinstance(fields.get("graph"), dict) else {})
     if any(name in about for name in reader.spellings("split")):
         return "" if (own := reader.get(about, "split")) is None else splits.split_name(own)
     if side is None:
@@ -130,7 +130,7 @@ def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> It
 
     def convert(record: Any) -> Any:
         try:
-            return record if isinstance(record, RecordError) else records.named(own(record) if own else record)
+            return record if isinstance(record, RecordError) else named(own(record) if own else record)
         except RecordError as error:
             return error
 
@@ -139,7 +139,7 @@ def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> It
         return rows
     listed = list(rows)
     keys = {key for _, record in listed if isinstance(record, dict) for key in record}
-    blanks = dict.fromkeys(name for name in records.matching(options.labels, keys) if name in keys)
+    blanks = dict.fromkeys(name for name in matching(options.labels, keys) if name in keys)
     return [(position, blanks | record if isinstance(record, dict) else record) for position, record in listed]
 
 

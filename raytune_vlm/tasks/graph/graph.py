@@ -15,6 +15,7 @@ from raytune_vlm.errors import RecordError
 LIMIT = 1 << 40
 MISSING = -LIMIT
 MAX_COLUMNS = 1024
+PARTS = ("node_values", "edge_values", "node_floats", "edge_floats")  # a Graph's attributes
 _BLANKS = ("", "nan", "n/a", "#n/a", "null")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 
@@ -65,7 +66,10 @@ class Graph:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return tuple(part.shape[1] for part in (self.node_values, self.edge_values, self.node_floats, self.edge_floats))
+        return tuple(getattr(self, name).shape[1] for name in PARTS)
+
+    def without_floats(self) -> "Graph":
+        return replace(self, node_floats=self.node_floats[:, :0], edge_floats=self.edge_floats[:, :0])
 
     def with_edges(self, kept: np.ndarray) -> "Graph":
         names = ("edges", "two_way", "edge_values", "edge_floats")
@@ -84,7 +88,7 @@ def make_graph(count: int, edges: np.ndarray, directed: bool = True, once: bool 
         wrong = edges[(edges < 0) | (edges >= count)][0]
         raise RecordError(f"an edge names node {wrong}, but the nodes are numbered from 0 to {count - 1}")
     parts = {}
-    for name in ("node_values", "edge_values", "node_floats", "edge_floats"):
+    for name in PARTS:
         rows, floats = count if name.startswith("node") else len(edges), name.endswith("floats")
         given = attributes.get(name)
         part = np.asarray(np.zeros((rows, 0)) if given is None else given, np.float32 if floats else np.int64)

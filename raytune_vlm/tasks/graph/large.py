@@ -26,7 +26,7 @@ def index_graph(graph: Graph, options: GraphOptions, held_out: Sequence[np.ndarr
     """The arrays of a LargeGraph. `held_out` are edges that it lacks, and that evaluation must not call negative."""
     graph = _with_identity(graph, options)
     if not options.use_floats:
-        graph = replace(graph, node_floats=graph.node_floats[:, :0], edge_floats=graph.edge_floats[:, :0])
+        graph = graph.without_floats()
     ends = graph.edges.ravel()
     order = ends.argsort(kind="stable")
     linked = np.unique(pair_keys(graph.edges, len(graph)))

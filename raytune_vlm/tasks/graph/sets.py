@@ -9,7 +9,7 @@ import numpy as np
 from raytune_vlm.data.tables import UNIT_RECORDS, Unit
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint, suggest
-from raytune_vlm.tasks.graph.graph import MISSING, Example, make_graph
+from raytune_vlm.tasks.graph.graph import MISSING, PARTS, Example, make_graph
 from raytune_vlm.tasks.graph.large import open_large
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.splits import SPLITS, at_random, split_name
@@ -44,8 +44,8 @@ def with_splits(count: int, given: Mapping[str, np.ndarray], options: GraphOptio
 class Part:
     """One split of a stored set.
 
-    Beside `targets.<split>`, a set of links may have `labels.`, `relations.`, `queries.` and `weights.<split>`.
-    Without labels its pairs are all edges, and negatives are drawn for them.
+    Beside `targets.<split>` may be `weights.<split>`, and for links `labels.`, `relations.` and `queries.<split>`.
+    Without labels the pairs are all edges, and negatives are drawn for them.
     """
 
     cache: str
@@ -61,41 +61,39 @@ class Part:
                 yield from ((at + 1, example) for example in self._pairs(stored, at, targets))
                 continue
             try:
-                yield targets[0] + 1, (self._node if "offsets" in stored.arrays else self._graph)(stored, targets[0])
+                large = "offsets" in stored.arrays
+                yield targets[0] + 1, self._node(stored, at, targets[0]) if large else self._graph(stored, targets[0])
             except RecordError as error:
                 yield targets[0] + 1, error
 
     def _graph(self, stored: Stored, at: int) -> Example:
         arrays, about = stored.arrays, stored.about
         nodes, edges = (slice(*arrays[f"{kind}_starts"][at : at + 2]) for kind in ("node", "edge"))
-        parts = {
-            name: arrays[name][nodes if name.startswith("node") else edges]
-            for name in ("node_values", "edge_values", "node_floats", "edge_floats")
-            if name in arrays
-        }
+        parts = {name: arrays[name][nodes if name.startswith("node") else edges] for name in PARTS if name in arrays}
         graph = make_graph(nodes.stop - nodes.start, arrays["edges"][edges], about["directed"], about["once"], **parts)
         labels = arrays["labels"][nodes if self.options.level == "all_nodes" else at] if "labels" in arrays else None
         return Example(graph, labels=labels, id=str(at), molecule=about.get("molecules", False))
 
-    def _target(self, stored: Stored, targets: list[int], labels: np.ndarray | None) -> Example:
+    def _target(self, stored: Stored, at: int, targets: list[int], labels: np.ndarray | None) -> Example:
         names = stored.arrays["names"][targets] if "names" in stored.arrays else targets
         words = {int(c): stored.words[c] for c in ([] if labels is None else labels.tolist()) if c in stored.words}
-        notes = stored.about.get("notes", ())
-        return Example(None, self.key, labels, targets, id=" ".join(map(str, names)), words=words, notes=notes)
+        name, notes = " ".join(map(str, names)), stored.about.get("notes", ())
+        weights = stored.arrays.get(f"weights.{self.split}")
+        weight = 1.0 if weights is None else float(weights[at])
+        return Example(None, self.key, labels, targets, weight=weight, id=name, words=words, notes=notes)
 
-    def _node(self, stored: Stored, node: int) -> Example:
-        return self._target(stored, [node], stored.arrays["labels"][node] if "labels" in stored.arrays else None)
+    def _node(self, stored: Stored, at: int, node: int) -> Example:
+        return self._target(stored, at, [node], stored.arrays["labels"][node] if "labels" in stored.arrays else None)
 
     def _pairs(self, stored: Stored, at: int, pair: list[int]) -> Iterator[Example]:
         own = {
             name: stored.arrays[f"{name}.{self.split}"][at]
-            for name in ("labels", "relations", "queries", "weights")
+            for name in ("labels", "relations", "queries")
             if f"{name}.{self.split}" in stored.arrays
         }
         is_edge = self.labelled or self.split in SPLITS
-        example = self._target(stored, pair, own.get("labels", np.ones(1) if is_edge else None))
+        example = self._target(stored, at, pair, own.get("labels", np.ones(1) if is_edge else None))
         example.relation, example.query = int(own.get("relations", MISSING)), int(own.get("queries", -1))
-        example.weight = float(own.get("weights", 1))
         draws = self.options.negatives if self.labelled and "labels" not in own else 0
         if draws and self.options.objective != "classification":
             raise UserError(f"the pairs of '{self.split}' have no labels, which {self.options.objective} needs")
@@ -105,7 +103,7 @@ class Part:
         for _ in range(draws - example.negatives):
             local = self.options.negative_sampling == "local"
             other = open_large(self.cache, self.key).negative(pair, MISSING, local, rng, evaluating=True)[0]
-            yield self._target(stored, other, np.zeros(1))
+            yield self._target(stored, at, other, np.zeros(1))
 
 
 def stored_units(source: GraphSource, options: GraphOptions, cache: str, key: str, labelled: bool) -> Iterator[Unit]:

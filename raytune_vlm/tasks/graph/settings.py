@@ -22,6 +22,7 @@ PRESETS = {  # width and layers
     "xxlarge": (1600, 48),
 }
 PASSWORD_VARIABLE = "RAYTUNE_VLM_SQL_PASSWORD"
+_ADDED = [("type_slot", True)]
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -148,6 +149,8 @@ class GraphOptions(Settings):
     """Decides a random split, and the negative pairs of evaluation."""
     tokens: Literal["stacked", "long", "flat"] = "stacked"
     """A row for each visited node; rows for nodes and edges in turn; or a position for each token."""
+    type_slot: bool = True
+    """Rows: a slot holds each step's type. Without it edges lose their direction, and a jump takes a row."""
     indices: Literal["cyclic", "ordered", "random"] = "cyclic"
     """Nodes are numbered as they appear, from a random start or from 0; or they get random numbers."""
     scope: int = Field(512, ge=2, le=4096)
@@ -197,6 +200,10 @@ class GraphOptions(Settings):
     def predicts_next(self) -> bool:
         return self.objective == "next_token" or self.task_ratio < 1
 
+    def for_key(self, **chosen: Any) -> dict[str, Any]:
+        """`model_dump`, for what is stored. An option that came after format 1 is there only where it was changed."""
+        return {name: value for name, value in self.model_dump(**chosen).items() if (name, value) not in _ADDED}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         idle = {
@@ -204,6 +211,7 @@ class GraphOptions(Settings):
                 self.tokens != "flat",
                 "needs tokens: flat",
             ),
+            "type_slot": (self.tokens == "flat", "needs tokens in rows; flat ones have omit_two_way"),
             "mask_ratio mask_power mask_shares": (self.objective != "masked", "needs objective: masked"),
             "mask_power": (self.mask_ratio != "power", "needs mask_ratio: power"),
             "task_ratio loss labels": (self.pretrains, "has no meaning in pre-training"),

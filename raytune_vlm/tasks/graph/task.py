@@ -1,29 +1,27 @@
 """The `graph` task: joins its formats, vocabulary, collator and model to the protocol."""
 
 import functools
-import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pyarrow as pa
-
 from raytune_vlm.data.images import ImageReader
-from raytune_vlm.data.shards import Row, SampleSet, Shard, number, read_rows
+from raytune_vlm.data.shards import Row, SampleSet, Shard
 from raytune_vlm.data.tables import Unit
-from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import FastSettings, LoraSettings
 from raytune_vlm.settings import fingerprint, plug_in_source
 from raytune_vlm.tasks.footprint import Footprint
-from raytune_vlm.tasks.graph import demo, fitting, kernels, scores
+from raytune_vlm.tasks.graph import demo, fitting, kernels, rows, scores
 from raytune_vlm.tasks.graph.fitting import Fitted
-from raytune_vlm.tasks.graph.graph import MISSING, Example, make_graph, to_columns, words_by_code
-from raytune_vlm.tasks.graph.labels import Labels, check_labels
+from raytune_vlm.tasks.graph.graph import Example, words_by_code
+from raytune_vlm.tasks.graph.labels import Labels
 from raytune_vlm.tasks.graph.settings import GraphLora, GraphModelSettings, GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.start import find_start
+from raytune_vlm.tasks.graph.survey import surveys
+from raytune_vlm.tasks.graph.vocabulary import count_slots
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample, Task
 from raytune_vlm.tasks.view import View
 
@@ -36,11 +34,6 @@ _NOT_READ = {"loss", "task_ratio", "indices", "walks", "shuffle_attributes", "ma
 _DROPOUTS = {f"{place}_dropout" for place in ("attention", "embed", "float", "mlp", "path", "head")}
 
 
-def _place_key(row: Mapping[str, Any]) -> int:
-    targets = sorted(row["targets"]) if row["relation"] == MISSING else row["targets"]
-    return number(f"{row['large']} {targets} {row['relation']}")
-
-
 class GraphTask(Task):
     """Modules that compile kernels are imported where they are used, so that loading a recipe stays quick."""
 
@@ -49,24 +42,10 @@ class GraphTask(Task):
     Source = GraphSource
     Model = GraphModelSettings
     Lora = GraphLora
-    schema = pa.schema(
-        [
-            ("shape", pa.list_(pa.int32())),
-            ("integers", pa.binary()),
-            ("floats", pa.binary()),
-            ("large", pa.string()),
-            ("targets", pa.list_(pa.int64())),
-            ("relation", pa.int64()),
-            ("draw", pa.int32()),  # above 0, the row stands for a negative pair that is drawn at each visit
-            ("query", pa.int64()),
-            ("labels", pa.list_(pa.float64())),
-            ("weight", pa.float64()),
-            ("words", pa.list_(pa.string())),
-            ("molecule", pa.bool_()),
-        ]
-    )
+    schema = rows.SCHEMA
     metrics: Mapping[str, Direction] = scores.METRICS
     scores_plain = True
+    doubts: Sequence[str] = ()
     model: GraphModelSettings
     options: GraphOptions
 
@@ -121,7 +100,7 @@ class GraphTask(Task):
         return self._fitted is None or not (self.options.pretrains or (labels and labels.kind in kinds))
 
     def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
-        options, found = self.options, fitting.surveys(train, self.options, self.cache)
+        options, found = self.options, surveys(train, self.options, self.cache)
         if (
             options.level == "edge"
             and any(one.large for one in found)
@@ -134,10 +113,11 @@ class GraphTask(Task):
             labels = None if options.pretrains else fitting.fit_labels(found, options)
             self._fitted = replace(self._saved or fitting.fit_tokens(found, options), labels=labels)
         columns = None if options.pretrains else self.labels.columns
-        found += fitting.surveys(others, options, self.cache)
+        found += surveys(others, options, self.cache)
         fitting.settle_widths(
             found, [*self.fitted.widths, columns], "the model" if self._saved else "the training data"
         )
+        self.doubts = fitting.look_alikes(found)
         if options.loss == "auc" and not self.labels.binary:
             raise UserError("graph.loss: auc needs one label with two classes")
         if self.start.adapter and self._saved and self._saved.labels != self.fitted.labels:
@@ -158,7 +138,7 @@ class GraphTask(Task):
             **self.start.shape,
             **model.model_dump(include={"initializer_range", *_DROPOUTS}),
             "vocab_size": len(fitted.vocabulary),
-            "slots": 1 if flat else 2 + sum(fitted.widths[:2]),
+            "slots": count_slots(options, fitted.vocabulary),
             "vector_size": len(fitted.scales) + 1 if fitted.scales and not flat else 0,
             "causal": options.predicts_next if model.causal is None else model.causal,
             "head_sizes": [*model.head_layers, self.labels.outputs] if headed else None,
@@ -176,7 +156,7 @@ class GraphTask(Task):
         return fingerprint(self.start.digests, self.start.shape, self.fitted.files(), chosen, self.seed)
 
     def reader_key(self, source: GraphSource) -> str:
-        return fingerprint(_READER_VERSION, self.options.model_dump(exclude=_NOT_READ), plug_in_source(source.format))
+        return fingerprint(_READER_VERSION, self.options.for_key(exclude=_NOT_READ), plug_in_source(source.format))
 
     def units(self, source: GraphSource, labelled: bool) -> Iterator[Unit]:
         from raytune_vlm.tasks.graph.formats import units
@@ -184,40 +164,7 @@ class GraphTask(Task):
         return units(source, self.options, self.cache, labelled and not self.options.pretrains)
 
     def read(self, record: Example, source: GraphSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
-        labels = None if self.options.pretrains else record.labels
-        check_labels(labels, self.options, labelled and not self.options.pretrains)
-        if not 0 <= record.weight < np.inf:
-            raise RecordError(f"its weight is {record.weight}, not a number from 0 up")
-        columns, size = self._measure(record)
-        about = json.dumps([columns["shape"], list(record.targets), record.relation]).encode()
-        group = hashlib.sha256(about + columns["integers"] + columns["floats"]).hexdigest()
-        columns |= {name: getattr(record, name) for name in ("large", "relation", "query", "weight", "molecule")}
-        columns |= {"targets": list(record.targets), "words": sorted(record.words.values()), "draw": 0}
-        columns["labels"] = [] if labels is None else labels.ravel().tolist()
-        kinds = [{}, *({"draw": draw + 1, "labels": [0.0]} for draw in range(record.negatives))]
-        return [Row(columns | kind, size, group, id=record.id, notes=record.notes) for kind in kinds]
-
-    def _measure(self, record: Example) -> tuple[dict[str, Any], int]:
-        """The graph's columns, and the most positions that it can take. A subgraph's length is that of one draw."""
-        from raytune_vlm.tasks.graph.large import open_large
-        from raytune_vlm.tasks.graph.tokens import most_positions
-        from raytune_vlm.tasks.graph.walks import eulerise
-
-        graph, options = record.graph, self.options
-        if graph is None:
-            rng = np.random.default_rng(record.targets)
-            size = open_large(self.cache, record.large).subgraph(record.targets, options, rng)[3]
-            return {"shape": [], "integers": b"", "floats": b""}, size
-        if len(graph) > options.scope:
-            raise RecordError(f"it has {len(graph)} nodes, above graph.scope ({options.scope})")
-        if len(graph.edges) > options.max_length:
-            raise RecordError(f"it has {len(graph.edges)} edges, above graph.max_length ({options.max_length})")
-        if not options.use_floats:
-            graph = replace(graph, node_floats=graph.node_floats[:, :0], edge_floats=graph.edge_floats[:, :0])
-        doubled, steps = eulerise(graph)
-        if (size := most_positions(graph, doubled, steps, options)) > options.max_length:
-            raise RecordError(f"its walk can take {size} positions, above graph.max_length ({options.max_length})")
-        return to_columns(graph, doubled), size
+        return rows.make_rows(record, self.options, self.cache, labelled)
 
     def question(self, prompt: str, images: Sequence[str], like: GraphSource | None) -> tuple[dict[str, Any], str]:
         """A prompt is a molecule's SMILES, or a graph as JSON."""
@@ -241,14 +188,7 @@ class GraphTask(Task):
         return self.collator(samples, budget, training)
 
     def filler(self) -> Batch:
-        """A triangle with blank attributes."""
-        names, widths = ("node_values", "edge_values", "node_floats", "edge_floats"), self.fitted.widths
-        parts = {
-            name: np.full((3, n), MISSING if "values" in name else 1) for name, n in zip(names, widths, strict=True)
-        }
-        graph = make_graph(3, np.array([[0, 1], [1, 2], [2, 0]]), True, False, **parts)
-        row = {"large": "", "targets": [], "relation": MISSING, "labels": [], "weight": 1.0}
-        sample = Sample(row | to_columns(graph, np.zeros(3, bool)), (0,), lambda key: b"")
+        sample = Sample(rows.filler_row(self.fitted.widths), (0,), lambda key: b"")
         return replace(self.collate([sample], 1, training=True)[0], weights={}, members=[], tokens=0)
 
     def build(self, placement: Placement) -> "TaskModel":
@@ -259,7 +199,7 @@ class GraphTask(Task):
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if not row["labels"]:
             return {"target": None}
-        targets = self.labels.targets(fitting.row_labels(row, self.options), words_by_code(row["words"]))
+        targets = self.labels.targets(rows.row_labels(row, self.options), words_by_code(row["words"]))
         query = {"query": row["query"]} if row["query"] >= 0 else {}
         return {"target": targets if self.options.level == "all_nodes" else targets[0], **query}
 
@@ -280,9 +220,7 @@ class GraphTask(Task):
         return (scores.merit(prediction, None if self.options.pretrains else self.labels, self.options.level),)
 
     def subjects(self, shard: Shard) -> list[list[int]]:
-        """The links of a place in a large graph say neither which graph it is, nor that a pair has no order."""
-        rows = read_rows(shard.uri, ["links", "large", "targets", "relation"]).take(shard.rows()).to_pylist()
-        return [[_place_key(row)] if row["large"] else row["links"] for row in rows]
+        return rows.subjects(shard)
 
     def footprint(self) -> Footprint:
         from raytune_vlm.tasks.graph.model import footprint

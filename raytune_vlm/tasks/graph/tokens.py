@@ -7,7 +7,17 @@ import numpy as np
 
 from raytune_vlm.tasks.graph.graph import MISSING, Graph
 from raytune_vlm.tasks.graph.settings import GraphOptions
-from raytune_vlm.tasks.graph.vocabulary import CLUSTER, EOS, INDEX, MAX_CLUSTERS, PAD, TWO_WAY, Vocabulary
+from raytune_vlm.tasks.graph.vocabulary import (
+    CLUSTER,
+    EOS,
+    INDEX,
+    JUMP,
+    MAX_CLUSTERS,
+    PAD,
+    TWO_WAY,
+    Vocabulary,
+    count_slots,
+)
 from raytune_vlm.tasks.graph.walks import Walk, draw_walk
 
 
@@ -38,7 +48,8 @@ def most_positions(graph: Graph, doubled: np.ndarray, steps: int, options: Graph
     targets = {"node": 1, "edge": 2}.get(options.level, 0)
     clusters = MAX_CLUSTERS * (options.objective == "clustering")
     if options.tokens != "flat":
-        return (steps + 1 if options.tokens == "stacked" else 2 * steps) + targets + clusters
+        jumps = 0 if options.type_slot else steps - len(doubled) - int(doubled.sum()) - 1
+        return (steps + 1 + jumps if options.tokens == "stacked" else 2 * steps) + targets + clusters
     node, edge = (
         np.array([values.shape[1] + sum(1 + len(spell(x, options.digits)) for x in row) for row in floats], int)
         for values, floats in ((graph.node_values, graph.node_floats), (graph.edge_values, graph.edge_floats))
@@ -50,8 +61,8 @@ def most_positions(graph: Graph, doubled: np.ndarray, steps: int, options: Graph
 class Tokeniser:
     def __init__(self, options: GraphOptions, vocabulary: Vocabulary) -> None:
         self.options, self.vocabulary = options, vocabulary
-        self._type_slot = 1 + len(vocabulary.blanks("node"))
-        self.slots = 1 if options.tokens == "flat" else self._type_slot + 1 + len(vocabulary.blanks("edge"))
+        self._node_slots = 1 + len(vocabulary.blanks("node"))
+        self.slots = count_slots(options, vocabulary)
 
     def __call__(
         self,
@@ -89,19 +100,26 @@ class Tokeniser:
         self, graph: Graph, walk: Walk, indices: np.ndarray, targets: np.ndarray, relation: int, _: np.random.Generator
     ) -> Written:
         """A row is a node's number and attributes, then the type and attributes of the step that arrives."""
-        vocabulary, split, walked = self.vocabulary, self._type_slot, len(walk.nodes)
+        vocabulary, split, walked = self.vocabulary, self._node_slots, len(walk.nodes)
         nodes = np.concatenate([walk.nodes, [-1], targets])
         edges = np.full(len(nodes), -1)
         edges[:walked] = walk.edges
         tokens = np.empty((len(nodes), self.slots), np.int64)
         tokens[:, 0] = INDEX + indices[nodes]
         tokens[:, 1:split] = vocabulary.look_up("node", graph.node_values)[nodes]
-        tokens[:walked, split], tokens[walked:, split] = walk.kinds, TWO_WAY
+        if typed := int(self.options.type_slot):
+            tokens[:walked, split], tokens[walked:, split] = walk.kinds, TWO_WAY
         by_edge = np.concatenate([vocabulary.look_up("edge", graph.edge_values), vocabulary.blanks("edge")[None]])
-        tokens[:, split + 1 :] = by_edge[edges]
+        tokens[:, split + typed :] = by_edge[edges]
         tokens[walked] = EOS
         if relation != MISSING:
-            tokens[-1, split + 1 :] = self._relation(relation)
+            tokens[-1, split + typed :] = self._relation(relation)
+        if not typed and len(jumps := np.flatnonzero(walk.kinds == JUMP)):  # or they would pass for edges
+            if self.options.tokens == "long":
+                tokens[jumps, split:] = JUMP
+            else:
+                tokens, walked = np.insert(tokens, jumps, JUMP, 0), walked + len(jumps)
+                nodes, edges = np.insert(nodes, jumps, -1), np.insert(edges, jumps, -1)
         if self.options.tokens == "stacked":
             return Written(tokens, nodes, edges, walked, walk, indices)
         # Each step becomes its edge's row and then its node's. The first has no edge.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells, read_rows, whole
+from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells, read_rows, trimmed, whole
 from raytune_vlm.tasks.graph.sets import with_splits
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.store import Stored
@@ -23,7 +23,9 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     )
     if not len(owners) or not 0 <= owners.min() <= owners.max() < len(owners):
         raise UserError(f"{owner_file} must give each node's graph, numbered from 1")
-    if len(edges) and not 0 <= edges.min() <= edges.max() < len(owners):
+    if not len(edges):
+        raise UserError(f"{edge_file} lists no edges")
+    if not 0 <= edges.min() <= edges.max() < len(owners):
         raise UserError(f"{edge_file}: the nodes must be numbered from 1 to {len(owners)}")
     if (across := np.flatnonzero(owners[edges[:, 0]] != owners[edges[:, 1]])).size:
         raise UserError(f"{edge_file}: row {across[0] + 1} joins nodes of two different graphs")
@@ -37,7 +39,8 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     label_file = next(filter(None, (one_file(files, rf"_{labelled}_{ending}\.txt$") for ending in endings)), None)
     if label_file:
         order = orders[labelled]
-        arrays["labels"] = read_rows(label_file, len(order), f"{labelled}s", keep_blank=True)[order].astype(float)
+        cells = read_rows(label_file, len(order), f"{labelled}s", keep_blank=True)
+        arrays["labels"] = trimmed(cells)[order].astype(float)
     for kind in ("node", "edge"):
         for ending, part in (("labels", "values"), ("attributes", "floats")):
             if (file := one_file(files, rf"_{kind}_{ending}\.txt$")) not in (None, label_file):

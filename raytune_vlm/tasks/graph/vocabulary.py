@@ -89,5 +89,10 @@ class Vocabulary:
         return cls([line.rpartition(" ")[0] for line in text.splitlines()])
 
 
+def count_slots(options: GraphOptions, vocabulary: Vocabulary) -> int:
+    """The tokens at one position."""
+    return 1 if options.tokens == "flat" else 1 + options.type_slot + sum(map(len, map(vocabulary.blanks, KINDS)))
+
+
 def _value(text: str) -> int:
     return int(text) if re.fullmatch(r"-?\d{1,13}", text) and abs(int(text)) < LIMIT else word_code(unquote(text))
