@@ -11,7 +11,7 @@ from raytune_vlm.tasks.graph.walks import Walk
 from raytune_vlm.tasks.view import Mark
 
 MAX_NODES, MAX_STEPS = 60, 120  # of a larger graph, only what the start of its walk passes is drawn
-_MARGIN, _CLEARANCE, _LANE = 0.06, 0.03, 0.014  # as shares of the square's side
+_MARGIN, _LANE = 0.06, 0.03  # as shares of the square's side
 _ROUNDS, _HINTED = 200, 12
 
 
@@ -67,14 +67,12 @@ class Drawing:
         more = len(values) + len(floats) - len(texts)
         return ", ".join(texts) + f" and {more:,} more" * bool(more)
 
-    def _between(self, tail: int, head: int, lane: float = 0, clearance: float = 0) -> list[float]:
-        """From one node to another, so far to the side and stopping so short. A self-loop is a stub."""
-        start, end = self.points[tail], self.points[head]
-        end = end - _MARGIN * 0.7 if tail == head else end
-        length = max(float(np.linalg.norm(end - start)), 1e-9)
-        ahead = (end - start) / length
-        aside, gap = lane * np.array([-ahead[1], ahead[0]]), min(clearance, length / 4) * ahead
-        return np.concatenate([start + aside + gap, end + aside - gap]).clip(0, 1).round(4).tolist()
+    def _between(self, tail: int, head: int, lane: int = 0) -> list[float]:
+        """From one node to another, so many lanes to the side. A self-loop is a stub."""
+        start, end = self.points[tail], self.points[head] - _MARGIN * (tail == head)
+        ahead = (end - start) / max(float(np.linalg.norm(end - start)), 1e-9)
+        aside = lane * _LANE * np.array([-ahead[1], ahead[0]])
+        return np.concatenate([start + aside, end + aside]).clip(0, 1).round(4).tolist()
 
     def nodes(self, labels: Sequence[str], targets: Collection[int], wrong: Collection[int] = ()) -> list[Mark]:
         return [
@@ -95,19 +93,19 @@ class Drawing:
             (tail, head), one_way = self.graph.edges[edge], not self.graph.two_way[edge]
             hint = self._hint(self.graph.edge_values[edge], self.graph.edge_floats[edge])
             if one_way and arrows:
-                marks.append(Mark("arrow", self._between(tail, head, 0, _CLEARANCE), hint=hint))
+                marks.append(Mark("arrow", self._between(tail, head), hint=hint))
             else:
                 hint = "; ".join(filter(None, ["one-way" * one_way, hint]))
                 marks.append(Mark("line", self._between(tail, head), hint=hint))
         return marks
 
     def arrows(self, names: Sequence[str]) -> list[Mark]:
-        """The walk's steps, each beside its edge so that the way back has room. `names` are the tokens'."""
+        """The walk's steps. One that repeats another runs beside it. `names` are the tokens'."""
         marks, taken = [], Counter[tuple[int, int]]()
         for step in range(1, self.steps):
             tail, head = self.walk.nodes[step - 1 : step + 1].tolist()
+            at = self._between(tail, head, taken[tail, head])
             taken[tail, head] += 1
-            at = self._between(tail, head, _LANE * taken[tail, head], _CLEARANCE)
             hint = f"step {step}: {names[self.walk.kinds[step]]}"
             marks.append(Mark("arrow", at, "prediction" if self.walk.edges[step] < 0 else "target", str(step), hint))
         return marks

@@ -45,7 +45,8 @@ def view(collator: Collator, sample: Sample) -> View:
         else:
             text = _text(targets[0])
         passages["Label"] = [Piece(text, "trained")]
-    facts: dict[str, str | int | float] = {"positions": len(written.tokens), "steps": len(written.walk.nodes) - 1}
+    facts: dict[str, str | int | float] = {"positions": len(written.tokens)}
+    facts["steps of the walk"] = len(written.walk.nodes) - 1
     facts |= {"jumps": jumps} if jumps else {}
     facts |= {"trained tokens": int((arrays["label_ids"] != PAD).sum())} if "label_ids" in arrays else {}
     facts |= {"weight": drawn.weight} if drawn.weight != 1 else {}
