@@ -68,10 +68,10 @@ class Drawing:
         return ", ".join(texts) + f" and {more:,} more" * bool(more)
 
     def _between(self, tail: int, head: int, lane: int = 0) -> list[float]:
-        """From one node to another, so many lanes to the side. A self-loop is a stub."""
+        """From one node to another, so many lanes to the left. A self-loop is a stub."""
         start, end = self.points[tail], self.points[head] - _MARGIN * (tail == head)
         ahead = (end - start) / max(float(np.linalg.norm(end - start)), 1e-9)
-        aside = lane * _LANE * np.array([-ahead[1], ahead[0]])
+        aside = lane * _LANE * np.array([ahead[1], -ahead[0]])
         return np.concatenate([start + aside, end + aside]).clip(0, 1).round(4).tolist()
 
     def nodes(self, labels: Sequence[str], targets: Collection[int], wrong: Collection[int] = ()) -> list[Mark]:

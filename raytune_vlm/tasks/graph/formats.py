@@ -19,6 +19,7 @@ from raytune_vlm.tasks.graph.store import Stored, store
 
 BY_RECORD = {"smiles": records.read_smiles, "table": records.read_table, "node_link": records.read_node_link}
 BY_FOLDER = {"tu": tu.parse, "ogb": ogb_sets.parse, "edge_list": edge_list.parse}
+FORMATS = BY_RECORD | BY_FOLDER
 _PARSER_VERSION = 1  # raise it when the same files would give other arrays
 _PARSED = {"objective", "level", "labels", "use_floats", "split_shares", "split_seed", "frequency_weights"}
 _PARSED |= {"node_attributes", "edge_attributes", "node_floats", "edge_floats", "identity_block", "identity_group"}
@@ -30,7 +31,7 @@ _FORMATS_OF = {  # options, and the only formats on which they act
 
 def _own_format(name: str) -> Callable[[Any], Any] | None:
     """A user's function from a record to the fields of the format `table`."""
-    return None if name in BY_RECORD | BY_FOLDER else plug_in(name, BY_RECORD | BY_FOLDER, "format")
+    return None if name in FORMATS else plug_in(name, FORMATS, "format")
 
 
 def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
