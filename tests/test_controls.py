@@ -123,6 +123,8 @@ def test_quantisation(recipe, overrides, kind, nested):
     base = net.model.text_model.layers[0].mlp.up_proj.base_layer
     assert type(base).__name__ == kind
     assert nested is None or (base.weight.quant_type, base.weight.quant_state.nested) == ("nf4", nested)
+    held = [one for one in net.modules() if isinstance(one, type(base))]
+    assert run.loop.task.footprint().quantised == sum(one.in_features * one.out_features for one in held)
     assert type(net.model.connector.modality_projection.proj) is torch.nn.Linear
     assert run.result["after"]["loss"] < run.result["before"]["loss"] - 0.05
 
@@ -274,6 +276,13 @@ def test_early_stopping_and_the_best_weights(recipe):
     )
 
 
+def test_a_sweeps_metric_that_the_data_does_not_give_stops_the_trial(recipe_for):
+    loop = make_loop(recipe_for("llama"), "eval.generate=false")
+    loop.sweep_metric = "anls"
+    with pytest.raises(UserError, match=r"tune\.metric: these labels give no 'anls'; choose from loss"):
+        loop.fit()
+
+
 def test_evaluation_settings(recipe):
     recipe["data"]["test"] = recipe["data"]["validation"]
     run = fit(recipe, "eval.before=false", "eval.every=4", "eval.max_samples=3", "eval.max_new_tokens=1")
@@ -412,3 +421,9 @@ def test_phases(mixed):
 def test_what_cannot_work_is_refused_with_the_reason(recipe, overrides, reason):
     with pytest.raises(UserError, match=reason):
         ready_for(recipe, *overrides.split())
+
+
+def test_zero_3_on_the_plain_image_path_is_refused_before_any_weights_load(recipe_for):
+    for overrides in (["scale.zero=3"], ["tune.space={scale.zero: {grid: [2, 3]}}"]):
+        with pytest.raises(UserError, match="stage 3 needs an image-text model's fast paths"):
+            ready_for(recipe_for("gemma3"), *overrides)

@@ -1,5 +1,6 @@
 """Cream's forward pass: encode each page once, decode its texts, and score at the labels."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -11,12 +12,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from raytune_vlm import storage
 from raytune_vlm.models import kernels, losses, saving, tuning
 from raytune_vlm.models.loading import DTYPES, load_model
-from raytune_vlm.models.settings import LoraSettings, ModelSettings
-from raytune_vlm.tasks.document.assemble import assemble, select_lora
-from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, MODULES
+from raytune_vlm.tasks.document.assemble import assemble, choose_parts, select_lora
+from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED
 from raytune_vlm.tasks.document.contrast import contrastive_sum
 from raytune_vlm.tasks.document.generate import continue_texts
-from raytune_vlm.tasks.document.modeling_cream import additive, text_mask
+from raytune_vlm.tasks.document.modeling_cream import Stack, additive, text_mask
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement
 
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from raytune_vlm.tasks.document.cream_task import CreamTask
 
 Tensors = dict[str, torch.Tensor]
+
+
+def _in_training(layer: torch.nn.Module, compiled: Any, eager: Any, *given: Any, **options: Any) -> Any:
+    return (compiled if layer.training else eager)(*given, **options)
 
 
 class CreamTaskModel(TaskModel):
@@ -35,12 +39,9 @@ class CreamTaskModel(TaskModel):
         if plan.llm:
             self.llm = load_model(plan.llm, plan.llm_settings, placement.precision, placement.device)
         unset_hf_deepspeed_config()  # Cream is put together from whole tensors; the engine shards it afterwards
-        self.cream = assemble(plan, self.dtype, task.model.attention == "eager").requires_grad_(False)
+        self.cream = assemble(plan, self.dtype, task.model.attention == "eager")
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
-        if "full" in plan.parts.values():
-            settings = ModelSettings.model_construct(name="", parts=plan.parts | {"language": "frozen"})
-            whole = LoraSettings(rank=0)
-            self.parts = tuning.apply(self.cream, tuning.select(self.cream, MODULES, settings, whole), whole)
+        self.parts = choose_parts(self.cream, plan)
         self._places: torch.Tensor | None = None
         if plan.llm:
             self.selection = select_lora(self.llm, plan, task.lora)
@@ -49,9 +50,22 @@ class CreamTaskModel(TaskModel):
             self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, given: self._chosen(*given))
             if task.fast.fused_layers and not placement.sharded and not task.lora.dropout:
                 kernels.fuse_lora(self.llm)
+        if task.fast.compile:
+            self._compile()
         for net in filter(None, (self.cream, self.llm)) if placement.checkpointing else ():
             net.activation_checkpointing_enable({"use_reentrant": False})
             net.disable_input_require_grads()
+
+    def _compile(self) -> None:
+        """A layer at a time, so that layers of a kind share code. Evaluation keeps a cache, and stays eager."""
+        stacks = [module.layers for module in self.cream.modules() if isinstance(module, Stack)]
+        stacks += (
+            [module for module in self.llm.modules() if isinstance(module, torch.nn.ModuleList)] if self.llm else []
+        )
+        for layer in (layer for stack in stacks for layer in stack):
+            layer.forward = functools.partial(
+                _in_training, layer, torch.compile(layer.forward, dynamic=True), layer.forward
+            )
 
     def train(self, mode: bool = True) -> Self:
         """A frozen encoder has no dropout, so that its output is what the cache holds."""

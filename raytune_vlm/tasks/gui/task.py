@@ -1,29 +1,30 @@
 """The `gui` task. It stores examples, words them anew on every visit, and hands the result to the chat model."""
 
-import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.data.images import ImageReader
-from raytune_vlm.data.shards import Row
+from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
-from raytune_vlm.settings import fingerprint, suggest
+from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.chat.conversation import Fields, as_text
 from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.tasks.chat.tokens import Tokeniser
-from raytune_vlm.tasks.gui import convention, formats, scores
+from raytune_vlm.tasks.gui import convention, display, formats, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample
+from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
@@ -53,6 +54,12 @@ class GuiTask(ChatTask):
 
     def _tokeniser(self, processor: Any) -> Tokeniser:
         """It never shortens: cutting a prompt's middle would cut the action space."""
+        images = getattr(processor, "image_processor", None)
+        if not self.family.opaque and getattr(images, "do_center_crop", False):
+            raise UserError(
+                "model.processor: it would cut the sides off each screenshot; resize instead, "
+                "as in {do_center_crop: false, size: {height: 336, width: 336}}"
+            )
         return Tokeniser(processor, self.family, self.options.model_copy(update={"overlong": "reject"}), self.name)
 
     @property
@@ -63,18 +70,19 @@ class GuiTask(ChatTask):
         selection, layers = self.options.selection, text_config(self.files.config).get("num_hidden_layers", 0)
         if not self.family.towers:
             raise UserError(f"model.name: {self.model.name} reads only text, and a GUI agent has to see")
-        images = getattr(self.tokeniser.processor, "image_processor", None)
-        if not self.family.opaque and getattr(images, "do_center_crop", False):
-            raise UserError(
-                "model.processor: it would cut the sides off each screenshot; resize instead, "
-                "as in {do_center_crop: false, size: {height: 336, width: 336}}"
-            )
         if selection.ratio and not self.family.grid_positions:
             raise UserError("gui.selection needs a Qwen-VL model on its fast paths: only its tokens form one grid")
         if selection.ratio and not selection.flagged(layers):
             raise UserError(f"gui.selection.layers flags none of the model's {layers} layers")
         changed = f"The model was trained on {self._saved} coordinates, and now gets {self.coordinates}."
         return super().check() + [changed] * (self._saved not in (None, self.coordinates))
+
+    def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
+        """Keeps the metrics that the scored samples yield. A run that is only scored has no objective to check."""
+        if train and others:
+            columns = (read_rows(shard.uri, ["reference"])[0] for one in others for shard in one.shards)
+            found = scores.names(json.loads(text) for column in columns for text in column.to_pylist())
+            self.metrics = {name: way for name, way in type(self).metrics.items() if name in found}
 
     def model_key(self) -> str:
         """Prompts are no part of a row, so they count here: the untuned model's scores depend on them."""
@@ -85,10 +93,7 @@ class GuiTask(ChatTask):
         )
 
     def reader_key(self, source: Any) -> str:
-        module = (
-            None if source.format in formats.FORMATS else inspect.getmodule(formats.find_format(source.format).read)
-        )
-        return fingerprint(_READER_VERSION, self._text_key, self.coordinates, module and inspect.getsource(module))
+        return fingerprint(_READER_VERSION, self._text_key, self.coordinates, plug_in_source(source.format))
 
     def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
         if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
@@ -138,6 +143,22 @@ class GuiTask(ChatTask):
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(predictions)
+
+    def view(self, sample: Sample) -> View:
+        chat, _ = visit(self.viewer, sample, training=True, selects=bool(self.options.selection.ratio))
+        return display.view(sample, chat, self.pieces(chat.row["tokens"], chat.row["labelled"]))
+
+    def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
+        return display.illustrate(sample, prediction)
+
+    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return scores.merit(prediction)
+
+    @classmethod
+    def write_demo(cls, folder: Path) -> str:
+        from raytune_vlm.tasks.gui.demo import write_demo
+
+        return write_demo(folder)
 
     def why_not_frozen(self) -> str | None:
         return "gui.crop changes them on every visit" if self.options.crop != (1, 1) else super().why_not_frozen()
