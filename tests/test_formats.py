@@ -221,10 +221,10 @@ def test_a_list_in_a_tables_cell(read, form, record, write):
     assert (samples, rejects) == (read([record], form)[0], []) and samples[0].endswith("«b<|im_end|>»")
 
 
-def test_what_only_looks_like_a_list(read):
+def test_one_answer_may_look_like_a_list_and_numpy_prints_several_without_commas(read):
     code, printed = {"question": "a", "answer": "['b', 'c']"}, {"question": "a", "answers": "['b' 'c']"}
-    samples, rejects = read([code, printed], "qa")
-    assert samples == [exchange("a", "['b', 'c']")] and "no commas" in rejects[0][1]
+    assert read([code, printed], "qa") == ([exchange("a", "['b', 'c']"), exchange("a", "b")], [])
+    assert read.rows[1]["answers"] == ["b", "c"]
 
 
 def test_a_flag_as_text(read):

@@ -1,4 +1,4 @@
-"""The chat recipes in pipelines/ run as they are, with a tiny model and a little data in place of their own."""
+"""The recipes in pipelines/ run, with a tiny model and a little data in place of their own. Those of chat run here."""
 
 import json
 
@@ -7,6 +7,7 @@ import pytest
 from raytune_vlm.jobs.sweep import Sweep
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.chat.screens import write_screens
+from tests import test_document, test_graph_recipes, test_gui_training
 from tests.harness import ROOT, fit
 from tests.test_formats import REVIEW
 
@@ -52,3 +53,14 @@ def test_the_sweeps_trials(shipped, tmp_path):
     result = sweep.conclude()
     assert len({trial["metrics"]["loss"] for trial in result["trials"]}) == 6
     assert sweep.settings.metric in result["best"]["metrics"]
+
+
+def test_every_recipe_is_run_by_some_test():
+    def cases(test):
+        return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
+
+    run = {"visual-chat", "paper-reviews", "sweep"}
+    run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
+    for task, tests in (("gui", test_gui_training), ("document", test_document)):
+        run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}
+    assert {file.stem for file in PIPELINES.iterdir() if not file.name.startswith(".")} == run

@@ -10,7 +10,7 @@ from typing import Any
 from raytune_vlm.data.tables import field_name
 from raytune_vlm.errors import RecordError
 
-_NO_COMMA = re.compile(r"""\s*\[+('(\\.|[^'\\])*'|"(\\.|[^"\\])*")\s+['"]""")
+_QUOTED = r"'(?:\\.|[^'\\])*'" + r'|"(?:\\.|[^"\\])*"'
 
 
 def as_text(value: Any) -> str:
@@ -48,11 +48,11 @@ def as_list(value: Any, may_be_text: bool = False) -> list[Any]:
 
 def _python_list(text: str) -> list[Any]:
     try:
+        if re.fullmatch(rf"\[\s*((?:{_QUOTED})[\s,]*)+\]", text.strip()):  # NumPy prints no commas between texts
+            return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, text)]
         value = ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return [text]
-    if _NO_COMMA.match(text):  # Python would join its items
-        raise RecordError(f"the list {text:.60} has no commas, as NumPy prints one; save the table as JSONL")
     return value if isinstance(value, list) else [text]
 
 
