@@ -137,7 +137,7 @@ class DocumentTask(Task):
             raise UserError("a question is about one page: give one --image")
         beside = ocr_files(images[0])
         if self.shows_words and not any(map(storage.exists, beside)):
-            raise UserError(f"the model reads OCR: put Tesseract's TSV at {beside[-1]}, or an empty file for no words")
+            raise UserError(f"the model reads OCR: put Tesseract's TSV at {beside[1]}, or an empty file for no words")
         return {"question": prompt, "image": images[0]}, "docvqa"
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,7 +162,7 @@ class DocumentTask(Task):
             asked = [Piece(example.prompt)]
             if not self.shows_pixels:
                 return View([], {"Page": [Piece(page_text(page, example.hidden))], "Prompt": asked})
-            picture = display.painted(sample.image(sample.row["images"][0]), page, example)
+            picture = examples.painted_file(sample.image(sample.row["images"][0]), page, example)
             return View([Figure(picture, display.marks(page, example, with_ocr=False))], {"Prompt": asked})
 
         return self.visit(sample, False, show)
