@@ -13,7 +13,8 @@ from raytune_vlm.jobs.runtime import Runtime
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.reporting.report import STAGES, write_report
-from raytune_vlm.reporting.terminal import Terminal, quiet, without_secrets
+from raytune_vlm.reporting.terminal import Terminal, quiet
+from raytune_vlm.reporting.text import without_secrets
 from raytune_vlm.reporting.tracking import Follower
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import Sink, read_metrics

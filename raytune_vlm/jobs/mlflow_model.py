@@ -12,7 +12,7 @@ from raytune_vlm.jobs.answer import Answerer
 from raytune_vlm.jobs.runtime import environment
 from raytune_vlm.recipe import Recipe, load_recipe
 from raytune_vlm.reporting.mlflow_sync import MlflowSync
-from raytune_vlm.reporting.terminal import without_secrets
+from raytune_vlm.reporting.text import without_secrets
 from raytune_vlm.training.folder import RunFolder
 
 _RECIPE, _VERSION = "raytune_vlm.json", 1

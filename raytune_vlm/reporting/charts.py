@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raytune_vlm.reporting.terminal import number
+from raytune_vlm.reporting.text import number
 
 WIDTH, HEIGHT = 290, 130
 _POINTS, _BARS = 300, 24

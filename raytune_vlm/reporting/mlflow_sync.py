@@ -11,7 +11,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.reporting.settings import TrackingSettings
-from raytune_vlm.reporting.terminal import without_secrets
+from raytune_vlm.reporting.text import without_secrets
 from raytune_vlm.settings import fingerprint, flatten, parse_yaml
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import curves, line_order, tracked_lines

@@ -6,7 +6,7 @@ import jinja2
 
 from raytune_vlm import storage
 from raytune_vlm.reporting.figures import draw
-from raytune_vlm.reporting.terminal import number, without_secrets
+from raytune_vlm.reporting.text import duration, number, without_secrets
 
 _LONGEST_TEXT = 3000
 
@@ -15,12 +15,6 @@ def _shortened(text: Any) -> str:
     text, half = text if isinstance(text, str) else number(text), _LONGEST_TEXT // 2
     left_out = len(text) - _LONGEST_TEXT
     return f"{text[:half]} [… {left_out:,} characters not shown …] {text[-half:]}" if left_out > 100 else text
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 _pages = jinja2.Environment(loader=jinja2.PackageLoader("raytune_vlm.reporting"), autoescape=True, trim_blocks=True)

@@ -7,7 +7,7 @@ from typing import Any
 from raytune_vlm.reporting.charts import Chart, curve_chart, scatter_chart
 from raytune_vlm.reporting.examples import Scored, choose_examples
 from raytune_vlm.reporting.pages import write_page
-from raytune_vlm.reporting.terminal import number
+from raytune_vlm.reporting.text import number
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import curves, read_metrics
 

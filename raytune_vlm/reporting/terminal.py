@@ -1,13 +1,12 @@
-"""The terminal shows our progress and results; whatever libraries print goes to a log file."""
+"""The terminal, which shows our progress and results and nothing that libraries print."""
 
 import os
 import re
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -15,22 +14,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from raytune_vlm import storage
+from raytune_vlm.reporting.log import Log
+from raytune_vlm.reporting.text import number, without_secrets
 from raytune_vlm.training.journal import Event
 
 _LINE_SECONDS = 15  # between progress lines where there is no terminal to draw bars on
 
 
-def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
-
-
 def _printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", without_secrets(text))
-
-
-def number(value: Any) -> str:
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 class Terminal:
@@ -113,40 +105,6 @@ class Terminal:
         if shown := {name: metrics for name, metrics in columns.items() if metrics}:
             names = dict.fromkeys(name for metrics in shown.values() for name in metrics)
             self.table(["", *shown], [[name, *(metrics.get(name) for metrics in shown.values())] for name in names])
-
-
-class Log:
-    """Starts as a temporary file, because a run folder may not be touched until it is known to be ours."""
-
-    def __init__(self) -> None:
-        handle, self.path = tempfile.mkstemp(prefix="raytune-vlm-", suffix=".log")
-        self._temporary, self._remote = True, ""
-        self._point_at(handle)
-
-    def _point_at(self, handle: int) -> None:
-        for descriptor in (1, 2):
-            os.dup2(handle, descriptor)
-        os.close(handle)
-
-    def move_to(self, uri: str) -> None:
-        """Add to the file at `uri` from now on."""
-        earlier = storage.read(uri) if storage.exists(uri) else b""
-        so_far = earlier + storage.read(self.path)
-        if storage.is_local(uri):
-            os.unlink(self.path)
-            self.path, self._temporary = storage.locate(uri)[1], False
-        else:
-            self._remote = uri
-        storage.write(self.path, so_far)
-        self._point_at(os.open(self.path, os.O_WRONLY | os.O_APPEND))
-
-    def close(self) -> None:
-        with suppress(OSError):  # a full disk must not hide the error that it has already caused
-            text = storage.read(self.path).decode(errors="replace")
-            if (clean := without_secrets(text)) != text or self._remote:
-                storage.write(self._remote or self.path, clean.encode())
-        if self._temporary:
-            os.unlink(self.path)
 
 
 @contextmanager
