@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import raytune_vlm
-from benchmarks.measure import describe_machine, report, run_verb, steps_of
+from benchmarks.measure import describe_machine, report, run_verb, steps_of, worker_memory
 from benchmarks.workloads import SHARED, SMOLLM, SMOLVLM
 from raytune_vlm.data.shards import read_rows
 from tests.harness import ready_for
@@ -78,7 +78,8 @@ def measure(name: str, folder: Path, overrides: list[str]) -> dict[str, Any]:
     if name == "cream":
         figures["after_without_ocr"] = raytune_vlm.evaluate(folder / name, ["document.inputs=pixels"])
     pace = {"steps": len(steps), "seconds_a_step": statistics.median(step["seconds"] for step in steps)}
-    return figures | pace | {"minutes": measured.seconds / 60, "peak_gb": measured.peak_gb}
+    cost = {"minutes": measured.seconds / 60, "peak_gb": measured.peak_gb}
+    return figures | pace | cost | worker_memory(folder / f"{name}.yaml", measured, *overrides)
 
 
 def main() -> None:

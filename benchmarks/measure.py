@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
+import raytune_vlm
 from raytune_vlm.training.journal import read_metrics
 
 
@@ -25,10 +27,18 @@ class Measured:
     peak_gb: float  # proportional set size, so that shared libraries count once
     driver_gb: float
     output: str
+    worker_gb: float  # the highest resident size that any training worker reached
+
+
+def _workers_peak(process: psutil.Process) -> int:
+    if not process.name().startswith("ray::RayTrainW"):
+        return 0
+    found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 def run(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> Measured:
-    started, peak, driver = time.time(), 0, 0
+    started, peak, driver, worker = time.time(), 0, 0, 0
     process = subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, text=True, env={**os.environ, **(environment or {})}
     )
@@ -38,12 +48,14 @@ def run(command: Sequence[Any], environment: Mapping[str, str] | None = None) ->
             output = process.communicate(timeout=5)[0]  # reading memory maps takes CPU from what is measured
             break
         except subprocess.TimeoutExpired:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_full_info().pss for p in [watched, *watched.children(recursive=True)]))
+            with suppress(psutil.Error, OSError):
+                family = [watched, *watched.children(recursive=True)]
+                worker = max(worker, *map(_workers_peak, family))
+                peak = max(peak, sum(one.memory_full_info().pss for one in family))
                 driver = max(driver, watched.memory_info().rss)
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{output}")
-    return Measured(started, time.time() - started, peak / 1e9, driver / 1e9, output)
+    return Measured(started, time.time() - started, peak / 1e9, driver / 1e9, output, worker / 1e9)
 
 
 def run_verb(verb: str, recipe: Mapping[str, Any], folder: Path, *overrides: str) -> tuple[Measured, dict[str, Any]]:
@@ -53,6 +65,12 @@ def run_verb(verb: str, recipe: Mapping[str, Any], folder: Path, *overrides: str
     file.write_text(yaml.safe_dump({**recipe, "output": str(folder)}))
     measured = run([sys.executable, "-m", "raytune_vlm", verb, file, *overrides])
     return measured, json.loads((folder / "result.json").read_text())
+
+
+def worker_memory(recipe: Path, measured: Measured, *overrides: str) -> dict[str, float]:
+    """What `check` expects a worker to need, and what one took."""
+    estimate = sum(raytune_vlm.check(recipe, overrides)["memory"]["bytes"].values())
+    return {"estimated_worker_gb": estimate / 1e9, "worker_gb": measured.worker_gb}
 
 
 def steps_of(folder: Path) -> list[dict[str, Any]]:
