@@ -28,6 +28,11 @@ class Footprint:
     cpu_tokens: int = 1024  # the default micro-batch on a CPU
 
 
+def in_decoder_layer(config: Any) -> int:
+    """`Activations.in_layer` of a causal language model with this configuration."""
+    return 14 * config.hidden_size + 4 * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
+
+
 def count(parameters: Iterable[Any]) -> tuple[int, int]:
     """The frozen and the trainable among these parameters, which may be on the meta device."""
     sizes = [(one.numel(), one.requires_grad) for one in parameters]

@@ -4,9 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytune_vlm.tasks.protocol import Batch, Placement
+
+
+def cached_form(features: torch.Tensor) -> np.ndarray:
+    """For the feature cache. NumPy lacks bf16, so its bits are kept as int16, which `view` turns back."""
+    return (features.view(torch.int16) if features.dtype == torch.bfloat16 else features).cpu().numpy()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -52,6 +52,10 @@ class Batch:
     encodes: bool = False  # whether it runs the image encoder
     info: dict[str, Any] = field(default_factory=dict)  # JSON values that stay on the host
     pinned: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def as_filler(self) -> "Batch":
+        """The same pass, which counts for nothing and predicts for no sample."""
+        return replace(self, weights={}, members=[], tokens=0)
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from raytune_vlm.models.families import Family, roots
 from raytune_vlm.models.kernels import pack_frozen_tower
 from raytune_vlm.tasks.chat.collate import join_pixels
+from raytune_vlm.tasks.model import cached_form
 from raytune_vlm.tasks.protocol import Arrays, Placement
 
 
@@ -40,9 +41,7 @@ class FrozenEncoder:
         inputs = {k: torch.from_numpy(v).to(self.device) for k, v in join_pixels(self.family, images).items()}
         pieces = encode(self.model, self.family, inputs)
         features, sizes = torch.cat(pieces).cpu(), [len(piece) for piece in pieces]
-        if features.dtype == torch.bfloat16:  # which NumPy lacks: keep the bits
-            features = features.view(torch.int16)
         if axis := self.family.pixel_axis:
             tiles = [image["pixel_values"].shape[axis] for image in images]
             sizes = [len(features) * count // sum(tiles) for count in tiles]
-        return [{"features": part.numpy()} for part in features.split(sizes)]
+        return [{"features": cached_form(part)} for part in features.split(sizes)]

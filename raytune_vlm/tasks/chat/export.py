@@ -8,17 +8,12 @@ import torch
 from peft import PeftModel
 
 from raytune_vlm import storage
-from raytune_vlm.errors import RunError
 from raytune_vlm.models.files import find_model
 from raytune_vlm.models.loading import load_model
-from raytune_vlm.tasks.chat.model import ChatModel
-from raytune_vlm.tasks.protocol import Placement
+from raytune_vlm.tasks.exporting import CPU, TOLERANCE, check_logits, trained_model
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.chat.task import ChatTask
-
-_TOLERANCE = 1e-3  # of the largest logit
-_CPU = torch.device("cpu")
 
 
 def _probe(task: "ChatTask") -> Any:
@@ -42,16 +37,13 @@ def _dequantise(model: Any, original: Any) -> None:
 def export(task: "ChatTask", weights: str, folder: str, merge: bool) -> float:
     """`task` starts from the run's weights. Its own model gives the logits that plain PEFT must repeat."""
     inputs = _probe(task)
-    trained = ChatModel(task, Placement(_CPU, "fp32")).eval()
-    trained.load_state_dict(trained.initial_weights(), strict=False)
-    expected = trained.net(**inputs).logits
-    del trained
+    expected = trained_model(task).net(**inputs).logits
     gc.collect()
     unquantised = task.model.model_copy(update={"quantization": None, "init_from": None})
     if merge and task.adapter:
-        base = load_model(task.files, unquantised, "fp32", _CPU)
+        base = load_model(task.files, unquantised, "fp32", CPU)
         if task.model.quantization:
-            _dequantise(load_model(task.files, task.model, "fp32", _CPU), base)
+            _dequantise(load_model(task.files, task.model, "fp32", CPU), base)
         with storage.fetched(weights) as adapter:
             PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)
         task.tokeniser.processor.save_pretrained(folder)
@@ -59,13 +51,10 @@ def export(task: "ChatTask", weights: str, folder: str, merge: bool) -> float:
     else:
         storage.copy_folder(weights, folder)
     if task.adapter and not merge:
-        loaded = PeftModel.from_pretrained(load_model(task.files, task.model, "fp32", _CPU), folder)
+        loaded = PeftModel.from_pretrained(load_model(task.files, task.model, "fp32", CPU), folder)
     else:
         written = unquantised.model_copy(update={"name": folder})
-        loaded = load_model(find_model(written), written, "fp32", _CPU)
-    error = float((loaded.eval()(**inputs).logits - expected).abs().max())
+        loaded = load_model(find_model(written), written, "fp32", CPU)
     # int8 also rounds activations, which no set of plain weights can repeat.
-    tolerance = 0.1 if merge and task.model.quantization == "int8" else _TOLERANCE
-    if not error <= tolerance * float(expected.abs().max()):
-        raise RunError(f"the exported model's logits differ from the trained model's by {error:.3g}")
-    return error
+    tolerance = 0.1 if merge and task.model.quantization == "int8" else TOLERANCE
+    return check_logits(loaded.eval()(**inputs).logits, expected, tolerance)

@@ -23,7 +23,7 @@ from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
 from raytune_vlm.tasks.chat.reviews import paper_units
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
 from raytune_vlm.tasks.chat.tokens import Tokeniser
-from raytune_vlm.tasks.footprint import Activations, Footprint, count
+from raytune_vlm.tasks.footprint import Activations, Footprint, count, in_decoder_layer
 from raytune_vlm.tasks.protocol import Arrays, Batch, Direction, Placement, Sample, Task
 from raytune_vlm.tasks.view import Figure, Piece, View, pieces_of
 
@@ -176,7 +176,7 @@ class ChatTask(Task):
     def filler(self) -> Batch:
         row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}
         (batch,) = self._collate([Sample(row, (), lambda key: b"")], budget=2, padded=bool(self.plain))
-        return replace(batch, weights={}, members=[], tokens=0)
+        return batch.as_filler()
 
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.chat.model import ChatModel
@@ -208,10 +208,8 @@ class ChatTask(Task):
 
     def activations(self, model: Any) -> Activations:
         config = model.config.get_text_config()
-        width = config.hidden_size
-        layer = 14 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
         logits = 6 * config.vocab_size if self.plain or not self.fast.label_logits else 0
-        return Activations(config.num_hidden_layers, width, layer, logits)
+        return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
 
     def footprint(self) -> Footprint:
         from raytune_vlm.models import loading, tuning

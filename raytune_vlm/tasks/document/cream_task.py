@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -189,7 +188,7 @@ class CreamTask(DocumentTask):
         text = Text([0] * (self.config["queries"] + 1), [0])
         visit = Visit(view, text._replace(answer=[]), text) if plan.llm else Visit(view, text, None)
         (batch,) = collate([visit], 1, False, plan.contrasts, plan.frozen)
-        return replace(batch, weights={}, members=[], tokens=0)
+        return batch.as_filler()
 
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.document.model import CreamTaskModel

@@ -7,6 +7,7 @@ import torch
 from raytune_vlm.models.loading import DTYPES
 from raytune_vlm.tasks.document.assemble import assemble
 from raytune_vlm.tasks.document.blueprint import Blueprint
+from raytune_vlm.tasks.model import cached_form
 from raytune_vlm.tasks.protocol import Arrays, Placement
 
 
@@ -23,6 +24,4 @@ class FrozenEncoders:
     def _encode(self, page: Arrays) -> Arrays:
         inputs = {name: torch.from_numpy(array).to(self.device)[None] for name, array in page.items()}
         name, encoder = ("aux", self.cream.read) if "items" in page else ("vision", self.cream.vision)
-        features = encoder(**inputs)[0].cpu()
-        # NumPy lacks bf16, so its bits are kept.
-        return {name: (features.view(torch.int16) if features.dtype == torch.bfloat16 else features).numpy()}
+        return {name: cached_form(encoder(**inputs)[0])}

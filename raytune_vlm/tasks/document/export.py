@@ -7,19 +7,16 @@ import torch
 from peft import PeftModel
 
 from raytune_vlm import storage
-from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.errors import UserError
 from raytune_vlm.models.files import find_model
 from raytune_vlm.models.loading import load_model
 from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED
 from raytune_vlm.tasks.document.inputs import WORD
 from raytune_vlm.tasks.document.modeling_cream import CreamModel
-from raytune_vlm.tasks.protocol import Placement
+from raytune_vlm.tasks.exporting import CPU, check_logits, trained_model
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.document.cream_task import CreamTask
-
-_TOLERANCE = 1e-3  # of the largest logit
-_CPU = torch.device("cpu")
 
 
 def _logits(task: "CreamTask", cream: CreamModel, llm: Any) -> torch.Tensor:
@@ -42,7 +39,7 @@ def _merge(task: "CreamTask", llm: PeftModel, folder: str) -> Any:
     config = os.path.join(folder, "config.json")
     storage.write_json(config, storage.read_json(config) | {"llm_weights": MERGED})
     written = task.blueprint.llm_settings.model_copy(update={"name": merged})
-    return load_model(find_model(written), written, "fp32", _CPU)
+    return load_model(find_model(written), written, "fp32", CPU)
 
 
 @torch.no_grad()
@@ -51,16 +48,12 @@ def export(task: "CreamTask", weights: str, folder: str, merge: bool) -> float:
     plan = task.blueprint
     if merge and plan.adapter and task.model.quantization:
         raise UserError("--merge: Cream's adapter was trained over quantised weights; export it without merging")
-    trained = task.build(Placement(_CPU, "fp32"))
-    trained.load_state_dict(trained.initial_weights(), strict=False)
+    trained = trained_model(task)
     expected = _logits(task, trained.cream, trained.llm)
     del trained
     storage.copy_folder(weights, folder)
-    llm = plan.llm and load_model(plan.llm, plan.llm_settings, "fp32", _CPU)
+    llm = plan.llm and load_model(plan.llm, plan.llm_settings, "fp32", CPU)
     if plan.adapter:
         llm = PeftModel.from_pretrained(llm, os.path.join(folder, ADAPTER))
         llm = _merge(task, llm, folder) if merge else llm
-    error = float((_logits(task, CreamModel.from_pretrained(folder), llm) - expected).abs().max())
-    if not error <= _TOLERANCE * float(expected.abs().max()):
-        raise RunError(f"the exported Cream's logits differ from the trained one's by {error:.3g}")
-    return error
+    return check_logits(_logits(task, CreamModel.from_pretrained(folder), llm), expected)

@@ -2,14 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from transformers.pytorch_utils import Conv1D
-
 from raytune_vlm.models import loading, tuning
+from raytune_vlm.models.families import family_of
 from raytune_vlm.models.settings import LoraSettings
 from raytune_vlm.tasks.document.assemble import choose_parts, select_lora, skeleton
 from raytune_vlm.tasks.document.blueprint import Blueprint
-from raytune_vlm.tasks.footprint import Activations, Footprint, count
+from raytune_vlm.tasks.footprint import Activations, Footprint, count, in_decoder_layer
 
 
 class _Stack(NamedTuple):
@@ -38,9 +36,8 @@ def _activations(plan: Blueprint, llm: Any, label_logits: bool) -> Activations:
     stacks.append(_Stack(plan.text_limit, config["decoder_layers"], width, 15 * width + 2 * text["decoder_ffn_dim"]))
     vocabulary = text["vocab_size"]
     if llm:
-        own = llm.config
-        inner, vocabulary = getattr(own, "intermediate_size", None) or 4 * own.hidden_size, own.vocab_size
-        stacks.append(_Stack(plan.text_limit, own.num_hidden_layers, own.hidden_size, 14 * own.hidden_size + 4 * inner))
+        own, vocabulary = llm.config, llm.config.vocab_size
+        stacks.append(_Stack(plan.text_limit, own.num_hidden_layers, own.hidden_size, in_decoder_layer(own)))
     elsewhere += 3 * vocabulary * (config["max_text_tokens"] if label_logits else plan.text_limit)
     tokens, depth = sum(stack.tokens for stack in stacks), max(stack.layers for stack in stacks)
     return Activations(
@@ -58,8 +55,7 @@ def footprint(plan: Blueprint, lora: LoraSettings, label_logits: bool) -> Footpr
     if plan.llm:
         llm = loading.load_skeleton(plan.llm, plan.llm_settings)
         if plan.llm_settings.quantization:
-            inner = [module for module in llm.modules() if module is not llm.get_output_embeddings()]
-            quantised = sum(module.weight.numel() for module in inner if isinstance(module, torch.nn.Linear | Conv1D))
+            quantised = loading.count_quantisable(llm, family_of(plan.llm.config))
         tuning.apply(llm, select_lora(llm, plan, lora), lora)
         parameters += llm.parameters()
     return Footprint(*count(parameters), _activations(plan, llm, label_logits), quantised)

@@ -6,15 +6,11 @@ import torch
 from peft import PeftModel
 
 from raytune_vlm import storage
-from raytune_vlm.errors import RunError
-from raytune_vlm.tasks.graph.model import GraphModel
+from raytune_vlm.tasks.exporting import check_logits, trained_model
 from raytune_vlm.tasks.graph.network import GraphConfig, GraphTransformer
-from raytune_vlm.tasks.protocol import Placement
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.graph.task import GraphTask
-
-_TOLERANCE = 1e-3  # of the largest logit
 
 
 def _with_adapter(base: str, adapter: str) -> Any:
@@ -27,8 +23,7 @@ def _with_adapter(base: str, adapter: str) -> Any:
 @torch.no_grad()
 def export(task: "GraphTask", weights: str, folder: str, merge: bool) -> float:
     """`task` starts from the run's weights. Its own model gives the logits that transformers and PEFT must repeat."""
-    trained = GraphModel(task, Placement(torch.device("cpu"), "fp32")).eval()
-    trained.load_state_dict(trained.initial_weights(), strict=False)
+    trained = trained_model(task)
     inputs, base = trained.on_device(task.filler()), task.start.base or ""
     if merge and task.start.adapter:
         with storage.fetched(weights) as adapter:
@@ -40,7 +35,4 @@ def export(task: "GraphTask", weights: str, folder: str, merge: bool) -> float:
         _with_adapter(base, folder) if task.start.adapter and not merge else GraphTransformer.from_pretrained(folder)
     )
     expected, found = (torch.cat([x.ravel() for x in net(**inputs).values()]) for net in (trained.net, loaded.eval()))
-    error = float((found - expected).abs().max())
-    if not error <= _TOLERANCE * float(expected.abs().max()):
-        raise RunError(f"the exported model's logits are {error:.3g} away from the trained model's")
-    return error
+    return check_logits(found, expected)

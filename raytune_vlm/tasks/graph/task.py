@@ -189,7 +189,7 @@ class GraphTask(Task):
 
     def filler(self) -> Batch:
         sample = Sample(rows.filler_row(self.fitted.widths), (0,), lambda key: b"")
-        return replace(self.collate([sample], 1, training=True)[0], weights={}, members=[], tokens=0)
+        return self.collate([sample], 1, training=True)[0].as_filler()
 
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.graph.model import GraphModel
