@@ -1,7 +1,7 @@
 """Turns a source into shards, a unit at a time, reusing every unit that has not changed."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -83,7 +83,8 @@ class Reading:
                 return []
         rows = self.task.read(record, self.source, images, self.labelled)
         for at, row in enumerate(rows, 1):
-            row.id = (row.id or f"{storage.name(self.unit.file)}:{position}") + (f"#{at}" if len(rows) > 1 else "")
+            name = (row.id or f"{storage.name(self.unit.file)}:{position}") + (f"#{at}" if len(rows) > 1 else "")
+            row.id = name.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair; Parquet cannot
         return rows
 
 
@@ -120,9 +121,6 @@ def collect(readings: Iterable[Reading]) -> Manifest:
             manifest.unusable += counts
     manifest.samples = SampleSet(tuple(found))
     return manifest
-
-
-Runner = Callable[[Sequence[Reading]], None]
 
 
 def run_here(readings: Sequence[Reading]) -> None:

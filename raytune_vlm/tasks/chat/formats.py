@@ -1,16 +1,19 @@
-"""The chat formats. Each is a function from a record's fields to its conversations."""
+"""The chat formats, each a function from a record's fields to its conversations; and the reading of a source."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields, as_flag, as_list, as_text
 from raytune_vlm.errors import RecordError
 from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text, Turn
-from raytune_vlm.tasks.chat.reviews import read_paper
+from raytune_vlm.tasks.chat.reviews import paper_units, read_paper
+from raytune_vlm.tasks.chat.settings import ChatSource
+from raytune_vlm.tasks.sources import check_fields, file_units, header
 
 IMAGE = ("image", "images", "image_name", "image_path", "imgname")
 SYSTEM = ("system", "system_message", "system_prompt")
@@ -173,3 +176,39 @@ FORMATS = {
 def find_format(name: str) -> Format:
     found = plug_in(name, FORMATS, "format")
     return found if isinstance(found, Format) else Format(found)
+
+
+def units(source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
+    form = find_format(source.format)
+    if source.format in FORMATS:
+        known = [*form.inputs, *form.answer[:1], *form.optional, "image", "system", "id"]
+        check_fields(source.fields, known, source.format)
+    needed = [[name] for name in form.inputs] + ([list(form.answer)] if labelled and form.answer else [])
+    columns = header(needed, source.fields)
+    if source.format == "openreview":
+        return paper_units(tables.find_files(source.path), columns)
+    return file_units(source.path, columns)
+
+
+def conversations(fields: Fields, source: ChatSource) -> Iterator[Conversation]:
+    fields.expects_images = bool(source.images or "image" in source.fields)
+    if source.format == "openreview":  # it words its own system message around this
+        fields.values["system"] = fields.get(*SYSTEM) or source.system
+    if source.format == "qa" and fields.expects_images:
+        fields.need(*IMAGE)  # or a misnamed column would quietly train on the questions alone
+    return (_settled(one, source.system, fields.labelled) for one in find_format(source.format).read(fields))
+
+
+def _settled(conversation: Conversation, system: str | None, labelled: bool) -> Conversation:
+    """With the source's system message, and in labelled data without the turns after the last answer."""
+    turns = list(conversation.turns)
+    if system and turns[0].role != "system":
+        turns.insert(0, Turn("system", [Text(system)]))
+    answers = [at for at, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+    if labelled and not answers:
+        raise RecordError("it has no assistant turn to learn from")
+    if answers and (labelled or turns[-1].role == "assistant"):
+        turns = turns[: answers[-1] + 1]
+    elif turns[-1].role == "assistant":
+        turns.pop()
+    return replace(conversation, turns=turns)

@@ -11,16 +11,14 @@ from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader, Picture, decode
 from raytune_vlm.data.shards import Row
-from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import family_of, feature_width, why_not_packable
 from raytune_vlm.models.files import digest_files, earlier_weights, find_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
-from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.chat import scores
+from raytune_vlm.settings import fingerprint, plug_in_source
+from raytune_vlm.tasks.chat import formats, scores
 from raytune_vlm.tasks.chat.collate import Collator
-from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text, Turn
-from raytune_vlm.tasks.chat.formats import FORMATS, IMAGE, SYSTEM, find_format
-from raytune_vlm.tasks.chat.reviews import paper_units
+from raytune_vlm.tasks.chat.conversation import Conversation, Image
 from raytune_vlm.tasks.chat.settings import ChatOptions, ChatSource
 from raytune_vlm.tasks.chat.tokens import Tokeniser
 from raytune_vlm.tasks.footprint import Activations, Footprint, count, in_decoder_layer
@@ -110,28 +108,12 @@ class ChatTask(Task):
         return fingerprint(self._text_key, plug_in_source(source.format))
 
     def units(self, source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
-        form = find_format(source.format)
-        known = [*form.inputs, *form.answer[:1], *form.optional, "image", "system", "id"]
-        for name in source.fields if source.format in FORMATS else ():
-            if name not in known:
-                raise UserError(f"fields: the format '{source.format}' has no '{name}'; {suggest(name, known)}")
-        needed = [[name] for name in form.inputs] + ([list(form.answer)] if labelled and form.answer else [])
-        columns = [[source.fields[names[0]]] if names[0] in source.fields else names for names in needed]
-        files = tables.find_files(source.path)
-        if source.format == "openreview":
-            return paper_units(files, columns)
-        return (unit for file in files for unit in tables.units(file, columns))
+        return formats.units(source, labelled)
 
     def read(self, record: Any, source: ChatSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
         fields = Fields(record, source.fields, labelled)
-        fields.expects_images = bool(source.images or "image" in source.fields)
-        if source.format == "openreview":  # it words its own system message around this
-            fields.values["system"] = fields.get(*SYSTEM) or source.system
-        if source.format == "qa" and fields.expects_images:
-            fields.need(*IMAGE)  # or a misnamed column would quietly train on the questions alone
         rows = []
-        for conversation in find_format(source.format).read(fields):
-            conversation = _settled(conversation, source.system, labelled)
+        for conversation in formats.conversations(fields, source):
             parts = (part for turn in conversation.turns for part in turn.parts)
             pictures = [images.load(part.reference) for part in parts if isinstance(part, Image)]
             rows.append(self._row(conversation, pictures, as_text(fields.get("id"))))
@@ -146,7 +128,7 @@ class ChatTask(Task):
             shared=tokens.shared(),
             images=pictures,
             encoded_bytes=self.encoded_bytes(tokens.grids),
-            id=name.encode(errors="replace").decode() or None,
+            id=name or None,
             notes=["shortened"] if tokens.shortened else [],
         )
 
@@ -254,18 +236,3 @@ class ChatTask(Task):
         from raytune_vlm.tasks.chat.export import export
 
         return export(self, weights, folder, merge)
-
-
-def _settled(conversation: Conversation, system: str | None, labelled: bool) -> Conversation:
-    """With the source's system message, and in labelled data without the turns after the last answer."""
-    turns = list(conversation.turns)
-    if system and turns[0].role != "system":
-        turns.insert(0, Turn("system", [Text(system)]))
-    answers = [at for at, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
-    if labelled and not answers:
-        raise RecordError("it has no assistant turn to learn from")
-    if answers and (labelled or turns[-1].role == "assistant"):
-        turns = turns[: answers[-1] + 1]
-    elif turns[-1].role == "assistant":
-        turns.pop()
-    return replace(conversation, turns=turns)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from raytune_vlm import storage
 from raytune_vlm.data.images import MAX_BYTES
 from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.tasks.sources import require_extra
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -30,10 +31,9 @@ def data_file(database: str) -> str:
 
 
 def fetch(database: str, key: str) -> bytes:
-    try:
-        import lmdb
-    except ImportError:
-        raise UserError("the format `cream_lmdb` needs the extra: pip install '.[lmdb]'") from None
+    require_extra("lmdb", "lmdb", "the format `cream_lmdb`")
+    import lmdb
+
     if not storage.is_local(database):
         raise UserError(f"{database}: LMDB cannot be read from a URI; copy it to a folder that every node mounts")
     try:

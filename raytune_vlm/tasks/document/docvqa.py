@@ -7,16 +7,15 @@ from contextlib import suppress
 from typing import Any
 
 from raytune_vlm import storage
-from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.chat.conversation import Fields
 from raytune_vlm.tasks.document import ocr
 from raytune_vlm.tasks.document.page import Page, Question, clean, listed, read_page
 from raytune_vlm.tasks.document.records import Document, file_size, parse_file, stem_of
 from raytune_vlm.tasks.document.settings import DocumentSource
+from raytune_vlm.tasks.sources import check_fields, file_units, header
 
 _LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _DOCVQA = {
@@ -31,13 +30,11 @@ _DOCVQA = {
 def table_units(source: DocumentSource, needed: list[str]) -> Iterator[Unit]:
     if source.ocr and not storage.is_folder(source.ocr):
         raise UserError(f"ocr: there is no folder {source.ocr}")
-    columns = [[source.fields[name]] if name in source.fields else _DOCVQA[name] for name in needed]
-    return (unit for file in tables.find_files(source.path) for unit in tables.units(file, columns))
+    return file_units(source.path, header((_DOCVQA[name] for name in needed), source.fields))
 
 
 def docvqa_units(source: DocumentSource, labelled: bool) -> Iterator[Unit]:
-    for name in source.fields.keys() - _DOCVQA.keys():
-        raise UserError(f"fields: the format 'docvqa' has no '{name}'; {suggest(name, _DOCVQA)}")
+    check_fields(source.fields, _DOCVQA, source.format)
     return table_units(source, ["question", "image", *["answers"] * labelled])
 
 

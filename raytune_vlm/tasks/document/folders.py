@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.tasks.chat.conversation import Fields
 from raytune_vlm.tasks.document import databases, ocr
 from raytune_vlm.tasks.document.page import Page, Question, clean, read_page, read_pairs
 from raytune_vlm.tasks.document.records import Document, file_size, parse_file, stem_of

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.settings import plug_in
-from raytune_vlm.tasks.chat.conversation import Fields
 from raytune_vlm.tasks.document.docvqa import docvqa_units, ocr_files, read_docvqa, table_page, table_units
 from raytune_vlm.tasks.document.folders import lmdb_units, paired_units, read_cream, read_lmdb, read_sroie
 from raytune_vlm.tasks.document.page import clean, read_pairs

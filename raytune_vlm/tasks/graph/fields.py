@@ -41,6 +41,11 @@ def named(record: Any) -> dict[str, Any]:
     return {field_name(key): value for key, value in record.items()}
 
 
+def with_graph_fields(record: Item) -> dict[str, Any]:
+    """networkx writes what is said of the whole graph under `graph`."""
+    return {**record, **(named(record["graph"]) if isinstance(record.get("graph"), dict) else {})}
+
+
 def matching(patterns: Sequence[str], keys: Collection[str]) -> list[str]:
     """A name stands for itself, there or not; a pattern with `*` for the keys it matches, in alphabetical order."""
     found = (sorted(fnmatch.filter(keys, name)) if "*" in name else [name] for name in map(field_name, patterns))
@@ -148,7 +153,7 @@ class Reader:
         return parts
 
     def example(self, record: Item, graph: Any, labels: np.ndarray | None, roots: Sequence[int] = ()) -> Example:
-        wanted = {"node": 1, "edge": 2}.get(self.options.level, 0)
+        wanted = self.options.target_count
         if wanted and (len(roots) != wanted or not all(0 <= root < len(graph) for root in roots)):
             raise RecordError(f"at level {self.options.level}, its 'root' must name {wanted} of its nodes")
         if labels is not None and self.options.level == "all_nodes":
@@ -161,7 +166,7 @@ class Reader:
             labels=labels,
             targets=roots[:wanted],
             weight=1.0 if weight is None else _number(weight, "weight"),
-            id=None if name is None else node_key(name).encode(errors="replace").decode(),
+            id=None if name is None else node_key(name),
             words=self.words,
             notes=self.notes,
         )

@@ -10,12 +10,13 @@ import numpy as np
 
 from raytune_vlm.data import tables
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.settings import fingerprint, plug_in, suggest
+from raytune_vlm.settings import fingerprint, plug_in
 from raytune_vlm.tasks.graph import edge_list, folders, molecules, ogb_sets, records, splits, sql, tu
-from raytune_vlm.tasks.graph.fields import SPELLINGS, Reader, matching, named
+from raytune_vlm.tasks.graph.fields import SPELLINGS, Reader, matching, named, with_graph_fields
 from raytune_vlm.tasks.graph.sets import LazyUnit, Records, stored_units
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.store import Stored, store
+from raytune_vlm.tasks.sources import check_fields, file_units
 
 BY_RECORD = {"smiles": records.read_smiles, "table": records.read_table, "node_link": records.read_node_link}
 BY_FOLDER = {"tu": tu.parse, "ogb": ogb_sets.parse, "edge_list": edge_list.parse}
@@ -36,8 +37,7 @@ def _own_format(name: str) -> Callable[[Any], Any] | None:
 
 def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
     _own_format(source.format)  # an unknown format is named before anything else about the source
-    for name in source.fields.keys() - SPELLINGS.keys():
-        raise UserError(f"fields: a graph has no '{name}'; {suggest(name, SPELLINGS)}")
+    check_fields(source.fields, SPELLINGS, source.format)
     for names, formats in _FORMATS_OF.items():
         for name in names.split() if source.format not in formats else ():
             if getattr(options, name) != GraphOptions.model_fields[name].default:
@@ -81,11 +81,7 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
     columns = [[spelling for name in wanted for spelling in reader.spellings(name)]] if wanted else []
     if source.format == "smiles":
         molecules.rdkit()
-    plain: Iterable[tables.Unit] = (
-        sql.table_units(source)
-        if source.table
-        else (unit for file in tables.find_files(source.path) for unit in tables.units(file, columns))
-    )
+    plain: Iterable[tables.Unit] = sql.table_units(source) if source.table else file_units(source.path, columns)
     key, sides = "", None
     if source.split and source.format == "smiles" and options.split_by == "auto":
         plain = list(plain)
@@ -115,7 +111,7 @@ def _split_of(record: Any, reader: Reader, side: int | None) -> str:
     if not isinstance(record, dict):
         return "train"
     fields = named(record)
-    about = fields | (named(fields["graph"]) if isinstance(fields.get("graph"), dict) else {})
+    about = with_graph_fields(fields)
     if any(name in about for name in reader.spellings("split")):
         return "" if (own := reader.get(about, "split")) is None else splits.split_name(own)
     if side is None:

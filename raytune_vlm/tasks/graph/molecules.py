@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.graph.graph import Graph, make_graph
+from raytune_vlm.tasks.sources import require_extra
 
 ATOM_SIZES, BOND_SIZES = (119, 5, 12, 12, 10, 6, 6, 2, 2), (5, 6, 2)
 MAX_SMILES = 20_000
@@ -28,10 +29,9 @@ def element(category: int) -> str:
 
 
 def rdkit() -> Any:
-    try:
-        from rdkit import Chem, rdBase
-    except ImportError:
-        raise UserError("the format smiles needs the extra: pip install '.[smiles]'") from None
+    require_extra("smiles", "rdkit", "the format smiles")
+    from rdkit import Chem, rdBase
+
     rdBase.DisableLog("rdApp.*")
     return Chem
 

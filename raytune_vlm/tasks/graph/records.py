@@ -7,7 +7,7 @@ import numpy as np
 
 from raytune_vlm.data.tables import field_name
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.graph.fields import Item, Reader, named, node_key, spread, unpacked
+from raytune_vlm.tasks.graph.fields import Item, Reader, named, node_key, spread, unpacked, with_graph_fields
 from raytune_vlm.tasks.graph.graph import LIMIT, MISSING, Example, as_number, make_graph
 from raytune_vlm.tasks.graph.molecules import molecule_graph
 
@@ -95,7 +95,7 @@ def _is_packed(label: Any, edges: Any) -> bool:
 
 def read_node_link(record: Item, reader: Reader) -> Example:
     """What networkx's `node_link_data` writes."""
-    about = {**record, **(named(record["graph"]) if isinstance(record.get("graph"), dict) else {})}
+    about = with_graph_fields(record)
     lists = unpacked(reader.need(record, "nodes")), unpacked(reader.get(record, "edges")) or []
     if not all(isinstance(items, list) for items in lists):
         raise RecordError("its 'nodes' and 'edges' must be lists")

@@ -200,6 +200,11 @@ class GraphOptions(Settings):
     def predicts_next(self) -> bool:
         return self.objective == "next_token" or self.task_ratio < 1
 
+    @property
+    def target_count(self) -> int:
+        """How many of a graph's nodes its one label is about."""
+        return {"node": 1, "edge": 2}.get(self.level, 0)
+
     def for_key(self, **chosen: Any) -> dict[str, Any]:
         """`model_dump`, for what is stored. An option that came after format 1 is there only where it was changed."""
         return {name: value for name, value in self.model_dump(**chosen).items() if (name, value) not in _ADDED}

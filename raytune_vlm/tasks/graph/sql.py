@@ -13,15 +13,15 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.graph.sets import LazyUnit
 from raytune_vlm.tasks.graph.settings import PASSWORD_VARIABLE, GraphSource
+from raytune_vlm.tasks.sources import require_extra
 
 
 @contextmanager
 def _rows(source: GraphSource, bounds: tuple[Any, Any] | None = None) -> Iterator[tuple[str, Iterator[dict[str, Any]]]]:
     """The key's name, and the rows in its order. Names are quoted and values bound by SQLAlchemy."""
-    try:
-        import sqlalchemy as sa
-    except ImportError:
-        raise UserError("reading a database needs the extra: pip install '.[sql]'") from None
+    require_extra("sql", "sqlalchemy", "reading a database")
+    import sqlalchemy as sa
+
     password = os.environ.get(PASSWORD_VARIABLE)
     try:
         url = sa.make_url(source.path) if "://" in source.path else sa.URL.create("sqlite", database=source.path)

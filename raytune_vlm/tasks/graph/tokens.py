@@ -45,7 +45,7 @@ def spell(value: float, digits: int) -> str:
 
 def most_positions(graph: Graph, doubled: np.ndarray, steps: int, options: GraphOptions) -> int:
     """A length that no walk of this graph exceeds, suffix included."""
-    targets = {"node": 1, "edge": 2}.get(options.level, 0)
+    targets = options.target_count
     clusters = MAX_CLUSTERS * (options.objective == "clustering")
     if options.tokens != "flat":
         jumps = 0 if options.type_slot else steps - len(doubled) - int(doubled.sum()) - 1

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from raytune_vlm.data import tables
 from raytune_vlm.errors import UserError
-from raytune_vlm.settings import plug_in, suggest
+from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.gui import grounding, navigation, screenagent
 from raytune_vlm.tasks.gui.records import Format
 from raytune_vlm.tasks.gui.settings import GuiSource
+from raytune_vlm.tasks.sources import check_fields, file_units, header
 
 _BOX_COLUMNS = sorted({column for columns in grounding.BOX_COLUMNS.values() for column in columns})
 _FINDING, _ACTING = ["task"], ["action_space"]
@@ -53,15 +54,14 @@ def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Un
     for key in ("box", "units", "turns", "task", "action_space"):
         if key not in form.settings and getattr(source, key) != GuiSource.model_fields[key].default:
             raise UserError(f"{source.path}: the format '{source.format}' has no use for `{key}`")
-    for name in source.fields if source.format in FORMATS else ():
-        if name not in (known := [*form.fields, "id"]):
-            raise UserError(f"fields: the format '{source.format}' has no '{name}'; {suggest(name, known)}")
+    if source.format in FORMATS:
+        check_fields(source.fields, [*form.fields, "id"], source.format)
     if source.format == "table" and labelled and not (source.box and source.units):
         raise UserError(f"{source.path}: say how its boxes are written, as in `box: xyxy` and `units: pixels`")
-    files = tables.find_files(source.path)
     if form.read in (screenagent.read_click, screenagent.read_step):
         if source.images:
             raise UserError(f"{source.path}: ScreenAgent's screenshots are in each task's folder; remove `images`")
-        return screenagent.step_units(files, history if form.read is screenagent.read_step else 0)
-    header = [[source.fields[n[0]]] if n[0] in source.fields else n for n in _HEADERS.get(source.format, [])]
-    return (unit for file in files for unit in tables.units(file, header))
+        return screenagent.step_units(
+            tables.find_files(source.path), history if form.read is screenagent.read_step else 0
+        )
+    return file_units(source.path, header(_HEADERS.get(source.format, []), source.fields))

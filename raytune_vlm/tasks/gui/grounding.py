@@ -3,9 +3,9 @@
 import re
 from typing import get_args
 
+from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
 from raytune_vlm.tasks.chat.formats import IMAGE as CHAT_IMAGE
 from raytune_vlm.tasks.gui.geometry import corners, on_screen, span_of
 from raytune_vlm.tasks.gui.records import Context, Element, Screen, declared_size, numbers

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from raytune_vlm import storage
+from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
 from raytune_vlm.tasks.gui.geometry import Place, Size, centre, clipped, corners, divided, on_screen, span_of
 from raytune_vlm.tasks.gui.grounding import IMAGE
 from raytune_vlm.tasks.gui.records import Action, Context, Move, Past, declared_size, numbers, with_suffix

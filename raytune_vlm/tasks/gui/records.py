@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from raytune_vlm.data.fields import Fields, as_list
 from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.chat.conversation import Fields, as_list
 from raytune_vlm.tasks.gui.geometry import Place, Size
 from raytune_vlm.tasks.gui.settings import GuiSource
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
-from raytune_vlm.tasks.chat.conversation import Fields, as_list, as_text
 from raytune_vlm.tasks.gui.geometry import Place, Size, on_screen
 from raytune_vlm.tasks.gui.records import Action, Context, Element, Move, Past, Screen, numbers
 

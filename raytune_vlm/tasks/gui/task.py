@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.chat.conversation import Fields, as_text
 from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.tasks.chat.tokens import Tokeniser
 from raytune_vlm.tasks.gui import convention, display, formats, scores
@@ -111,7 +111,7 @@ class GuiTask(ChatTask):
         maker = RowMaker(self.viewer, context, self.encoded_bytes)
         rows = maker.of_screen(read) if isinstance(read, Screen) else maker.of_move(read)
         links = [f"episode {read.episode}"] if read.episode else []
-        name = as_text(fields.get("id")).encode(errors="replace").decode() or None
+        name = as_text(fields.get("id")) or None
         return [replace(row, id=name, links=[*links, *(image.key for image in row.images)]) for row in rows]
 
     def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str]:

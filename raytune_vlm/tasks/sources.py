@@ -1,0 +1,30 @@
+"""What the formats of every task share: a source's renamed fields, its tables, and the extras that reading needs."""
+
+import importlib.util
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from raytune_vlm.data import tables
+from raytune_vlm.errors import UserError
+from raytune_vlm.settings import suggest
+
+
+def check_fields(renamed: Iterable[str], known: Collection[str], form: str) -> None:
+    """Refuse a source's `fields` where it renames one that the format lacks."""
+    for name in renamed:
+        if name not in known:
+            raise UserError(f"fields: the format '{form}' has no '{name}'; {suggest(name, known)}")
+
+
+def header(needed: Iterable[Sequence[str]], renamed: Mapping[str, str]) -> list[Sequence[str]]:
+    """The spellings of each column that a table must have. `fields` knows a column by its first."""
+    return [[renamed[names[0]]] if names[0] in renamed else names for names in needed]
+
+
+def file_units(path: str, columns: Sequence[Sequence[str]]) -> Iterator[tables.Unit]:
+    """Of every table at a path, which may be a file, a folder or a glob."""
+    return (unit for file in tables.find_files(path) for unit in tables.units(file, columns))
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{purpose} needs the extra: pip install '.[{extra}]'")
