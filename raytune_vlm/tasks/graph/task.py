@@ -207,14 +207,14 @@ class GraphTask(Task):
         return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)
 
     def view(self, sample: Sample) -> View:
-        from raytune_vlm.tasks.graph import views
+        from raytune_vlm.tasks.graph import display
 
-        return views.view(self.collator, sample)
+        return display.view(self.collator, sample)
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
-        from raytune_vlm.tasks.graph import views
+        from raytune_vlm.tasks.graph import display
 
-        return views.illustrate(self.collator, sample, prediction)
+        return display.illustrate(self.collator, sample, prediction)
 
     def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         return (scores.merit(prediction, None if self.options.pretrains else self.labels, self.options.level),)

@@ -11,9 +11,16 @@ from raytune_vlm.tasks.gui import aitw
 from raytune_vlm.tasks.gui.answers import parse_actions, parse_place
 from raytune_vlm.tasks.gui.geometry import Frame, centre, divided, inside, overlap
 from raytune_vlm.tasks.gui.records import Action
+from raytune_vlm.tasks.protocol import Direction
 
 Marks = dict[str, Any]  # a prediction's reference, and what it scored
 _OPERATIONS = {"CLICK": "4", "SELECT": "2", "TYPE": "3"}
+_MIND2WEB = ("element_accuracy", "operation_f1", "step_success", "episode_success")
+_HIGHER = (
+    *("click_accuracy", "box_iou", "action_accuracy", "exact_match", "anls", "screenspot", "aitw", "aitw_strict"),
+    *("mind2web", *(f"mind2web_{name}" for name in _MIND2WEB)),
+)
+METRICS: dict[str, Direction] = {**dict.fromkeys(_HIGHER, "max"), "format_errors": "min"}
 
 
 def operation_f1(predicted: Action, name: str, value: str | None) -> float:
@@ -67,6 +74,10 @@ def _mark_action(one: Mapping[str, Any]) -> Marks:
     return marks
 
 
+def _mark(one: Mapping[str, Any]) -> Marks:
+    return _mark_action(one) if one["task"] == "navigation" else _mark_place(one)
+
+
 def _first_place(text: str, task: str) -> list[float] | None:
     if task != "navigation":
         return parse_place(text)
@@ -79,7 +90,7 @@ def merit(one: Mapping[str, Any]) -> tuple[float, ...]:
     if one["task"].endswith("2text"):
         figures = text_scores.score([one])
         return figures["anls"], 1, 1, figures["exact_match"] - 1
-    marks = (_mark_action if one["task"] == "navigation" else _mark_place)(one)
+    marks = _mark(one)
     named = marks.get("action_accuracy", not marks["format_errors"])
     strictest = next((marks[name] for name in ("strict", "success", "box_iou") if name in marks), None)
     right = named and marks.get("click_accuracy", True) if strictest is None else strictest
@@ -136,11 +147,7 @@ def _name(*words: str) -> str:
 def score(predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """A benchmark is scored on each of its parts, and its own figures are their unweighted means."""
     texts = [one for one in predictions if one["task"].endswith("2text")]
-    marks = [
-        {**one, **(_mark_action if one["task"] == "navigation" else _mark_place)(one)}
-        for one in predictions
-        if not one["task"].endswith("2text")
-    ]
+    marks = [{**one, **_mark(one)} for one in predictions if not one["task"].endswith("2text")]
     metrics = _means(marks, "click_accuracy", "box_iou", "action_accuracy", "format_errors")
     for benchmark, scorer in _BENCHMARKS.items():
         own = [one for one in marks if one.get("benchmark") == benchmark]

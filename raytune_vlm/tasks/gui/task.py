@@ -31,11 +31,6 @@ if TYPE_CHECKING:
 
 _READER_VERSION = 1  # raise it when the same record would give another row
 _FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
-_MIND2WEB = ("element_accuracy", "operation_f1", "step_success", "episode_success")
-_HIGHER = (
-    *("click_accuracy", "box_iou", "action_accuracy", "exact_match", "anls", "screenspot", "aitw", "aitw_strict"),
-    *("mind2web", *(f"mind2web_{name}" for name in _MIND2WEB)),
-)
 
 
 class GuiTask(ChatTask):
@@ -43,7 +38,7 @@ class GuiTask(ChatTask):
     Options = GuiOptions
     Source = GuiSource  # type: ignore[assignment]
     schema = SCHEMA
-    metrics: Mapping[str, Direction] = {**dict.fromkeys(_HIGHER, "max"), "format_errors": "min"}
+    metrics: Mapping[str, Direction] = scores.METRICS
     options: GuiOptions
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: GuiOptions) -> None:
