@@ -13,7 +13,7 @@ from PIL import Image
 
 from raytune_vlm.data import images, tables
 from raytune_vlm.data.shards import read_rows
-from raytune_vlm.errors import UserError
+from raytune_vlm.errors import RecordError, UserError
 from tests import tiny
 from tests.harness import ready_for
 
@@ -300,6 +300,31 @@ def test_each_bad_record_is_rejected_with_its_line_and_reason(read, tmp_path):
         assert reject[0] == line and reason in reject[1]
     with pytest.raises(UserError, match="13 of 14 records are unusable"):
         read.ready.accept()
+
+
+@pytest.mark.parametrize(
+    ("form", "record"),
+    [
+        ("qa", {"question": "a", "answers": ["b", "\ud83d"]}),
+        ("llava", {"conversations": said("a", "b"), "tools": [{"name": "\ud83d"}]}),
+        ("messages", {"messages": [*said("a"), {"role": "assistant", "tool_calls": [{"name": "\ud83d"}]}]}),
+    ],
+)
+def test_half_a_character_is_rejected_outside_the_turns_text_too(read, form, record):
+    samples, ((position, reason),) = read([record], form)
+    assert (samples, position) == ([], 1) and "surrogate" in reason
+
+
+def test_half_a_character_in_an_id_is_replaced(read):
+    read([{"id": "a\ud83d", "question": "a", "answer": "b"}], "qa")
+    assert [row["id"] for row in read.rows] == ["a?"]
+
+
+def test_a_record_to_predict_that_asks_nothing_is_rejected(read):
+    read([{"conversations": said("a", "b")}], "llava")
+    record, (source,) = {"conversations": [{"from": "gpt", "value": "b", "weight": 0}]}, read.ready.recipe.data.train
+    with pytest.raises(RecordError, match="no turn to answer"):
+        read.ready.task.read(record, source, images.ImageReader(""), labelled=False)
 
 
 def test_images_that_would_be_lost_are_rejected(read, tmp_path):

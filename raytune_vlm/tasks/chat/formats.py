@@ -211,4 +211,6 @@ def _settled(conversation: Conversation, system: str | None, labelled: bool) -> 
         turns = turns[: answers[-1] + 1]
     elif turns[-1].role == "assistant":
         turns.pop()
+    if not turns:
+        raise RecordError("it has no turn to answer")
     return replace(conversation, turns=turns)

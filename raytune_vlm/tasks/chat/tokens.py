@@ -1,6 +1,7 @@
 """Turns a conversation into token ids and labels, within the length limit."""
 
 import functools
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text
 from raytune_vlm.tasks.chat.opaque import OpaqueImages
 from raytune_vlm.tasks.chat.settings import ChatOptions
 from raytune_vlm.tasks.chat.template import Template
+from raytune_vlm.tasks.sources import check_characters
 
 _KEEP_CHARACTERS = 64  # of a prompt text that is being shortened
 _MAX_CHARACTERS = 10_000_000
@@ -173,7 +175,5 @@ def _check(conversation: Conversation, pictures: Sequence[Picture], takes_images
             raise RecordError("an assistant turn holds an image")
         if turn.role == "assistant" and not text.strip() and not turn.calls:
             raise RecordError("an assistant turn is empty")
-    if re.search(
-        "[\ud800-\udfff]", "".join(p.text for t in conversation.turns for p in t.parts if isinstance(p, Text))
-    ):
-        raise RecordError("its text holds half of a UTF-16 surrogate pair, which is not a character")
+        check_characters(text + json.dumps([turn.role, turn.calls, turn.extras], ensure_ascii=False, default=str))
+    check_characters(json.dumps([conversation.tools, conversation.also_right], ensure_ascii=False, default=str))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.data.images import Picture
 from raytune_vlm.errors import RecordError
+from raytune_vlm.tasks.sources import check_characters
 
 MAX_ITEMS = 100_000
 MAX_CHARACTERS = 100_000
@@ -76,8 +77,7 @@ def clean(value: Any) -> str:
     text = as_text(value).strip()
     if len(text) > MAX_CHARACTERS:
         raise RecordError(f"a text is over the limit of {MAX_CHARACTERS:,} characters")
-    if text.encode(errors="replace").decode() != text:
-        raise RecordError("its text holds half of a UTF-16 surrogate pair, which is not a character")
+    check_characters(text)
     return text
 
 
