@@ -40,6 +40,7 @@ def test_a_view_is_the_visit_that_training_gets(colours, turns):
         assert list(figure.cells.groups.shape) == (batch.arrays["image_grid_thw"][0, 1:] // 2).tolist()
         image, boxes = decode(figure.image), [mark for mark in figure.marks if mark.shape == "box"]
         assert 1 <= len(boxes) <= turns
+        assert figure.caption == ("" if image.size == (200, 100) else "Cropped or padded")
         for mark in boxes:
             middle = np.reshape(mark.at, (2, 2)).mean(0) * image.size
             assert image.getpixel(tuple(middle.astype(int))) == Image.new("RGB", (1, 1), mark.hint).getpixel((0, 0))

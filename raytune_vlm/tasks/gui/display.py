@@ -54,7 +54,7 @@ def view(stored: Sample, chat: Sample, tokens: Sequence[Piece]) -> View:
         facts["task"], several = asked.task, len(asked.elements) > 1
         numbered = enumerate(asked.elements, 1)
         marks = [[mark for at, one in numbered for mark in _element_marks(one, asked.task, str(at) * several)]]
-        captions = ["Cropped from {} x {}".format(*example["sizes"][0]) * row["cropped"]]
+        captions = ["Cropped or padded" * row["cropped"]]  # the page adds the size
     else:
         marks = _move_marks(example, json.loads(stored.row["reference"]))
         captions = [*(f"{back} step(s) earlier" for back in range(len(marks) - 1, 0, -1)), "This step"]
