@@ -136,7 +136,7 @@ def test_the_merit_of_one_prediction(labels, level, prediction, target, expected
 def shared_rows(recipe):
     ready = ready_for(recipe)
     train, held = (
-        [key for shard in ready.sets[split][0].shards for keys in ready.task.subjects(shard) for key in keys]
+        [key for shard in ready.sets[split][0].shards for key in ready.task.subjects(shard).flatten().to_pylist()]
         for split in ("train", "validation")
     )
     return int(np.isin(held, train).sum())

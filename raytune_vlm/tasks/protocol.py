@@ -13,7 +13,7 @@ from safetensors.numpy import load, save
 
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
-from raytune_vlm.data.shards import Row, SampleSet
+from raytune_vlm.data.shards import Row, SampleSet, Shard, read_rows
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
@@ -109,6 +109,7 @@ class Task(ABC):
 
     seed = 0  # the recipe's `train.seed`, for weights that start at random
     cache = ""  # the recipe's `data.cache`, for what many records refer into
+    doubts: Sequence[str] = ()  # warnings about the data, which `fit` may leave for the user
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
         self.model, self.lora, self.fast, self.options = model, lora, fast, options
@@ -132,6 +133,10 @@ class Task(ABC):
         scored. `others` are there to be checked, never to be learnt from.
         """
         return None
+
+    def subjects(self, shard: Shard) -> pa.ListArray:
+        """Numbers for what each row is about. A scored row that has one in common with a training row has leaked."""
+        return read_rows(shard.uri, ["links"]).take(shard.rows())[0].combine_chunks()
 
     @abstractmethod
     def model_key(self) -> str:

@@ -86,10 +86,10 @@ def filler_row(widths: Sequence[int]) -> dict[str, Any]:
     return row | to_columns(graph, np.zeros(3, bool))
 
 
-def subjects(shard: Shard) -> list[list[int]]:
+def subjects(shard: Shard) -> pa.ListArray:
     """The links of a place in a large graph say neither which graph it is, nor that a pair has no order."""
     rows = read_rows(shard.uri, ["links", "large", "targets", "relation"]).take(shard.rows()).to_pylist()
-    return [[_place_key(row)] if row["large"] else row["links"] for row in rows]
+    return pa.array([[_place_key(row)] if row["large"] else row["links"] for row in rows], pa.list_(pa.int64()))
 
 
 def _place_key(row: Mapping[str, Any]) -> int:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, Shard
 from raytune_vlm.data.tables import Unit
@@ -45,7 +47,6 @@ class GraphTask(Task):
     schema = rows.SCHEMA
     metrics: Mapping[str, Direction] = scores.METRICS
     scores_plain = True
-    doubts: Sequence[str] = ()
     model: GraphModelSettings
     options: GraphOptions
 
@@ -219,7 +220,7 @@ class GraphTask(Task):
     def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         return (scores.merit(prediction, None if self.options.pretrains else self.labels, self.options.level),)
 
-    def subjects(self, shard: Shard) -> list[list[int]]:
+    def subjects(self, shard: Shard) -> pa.ListArray:
         return rows.subjects(shard)
 
     def footprint(self) -> Footprint:
