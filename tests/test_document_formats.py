@@ -88,6 +88,12 @@ class Trap:
         return os.mkdir, (self.folder,)
 
 
+def test_lmdb_names_its_extra_where_that_is_missing(read, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lmdb", None)
+    with pytest.raises(UserError, match=r"needs the extra: pip install '\.\[lmdb\]'"):
+        read(tmp_path, "cream_lmdb")
+
+
 def test_lmdb_reads_as_folders_do_and_runs_no_code(read, tmp_path):
     lmdb = pytest.importorskip("lmdb", reason="needs the lmdb extra")
     write_pages(tmp_path / "plain", range(3))

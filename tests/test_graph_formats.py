@@ -5,6 +5,7 @@ import gzip
 import json
 import shutil
 import sqlite3
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -393,6 +394,16 @@ def test_words_that_look_alike_are_doubted_even_across_splits(tmp_path, twin):
     write_lines(tmp_path / "graphs.jsonl", records)
     labels, colours = ready_for(recipe).task.doubts
     assert "labels have both 'odd' and 'odd.'" in labels and "node column 1" in colours and ascii(twin) in colours
+
+
+@pytest.mark.parametrize(
+    ("module", "form", "source", "extra"),
+    [("rdkit", "smiles", {}, "smiles"), ("sqlalchemy", "table", {"table": "graphs"}, "sql")],
+)
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, module, form, source, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=rf"needs the extra: pip install '\.\[{extra}\]'"):
+        read(tmp_path, write_lines(tmp_path / "a.jsonl", [{"smiles": "C"}]), form, source)
 
 
 def test_check_says_what_a_pattern_matched_and_what_a_name_did_not(tmp_path):
