@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, Shard
 from raytune_vlm.data.tables import Unit
@@ -45,7 +47,6 @@ class GraphTask(Task):
     schema = rows.SCHEMA
     metrics: Mapping[str, Direction] = scores.METRICS
     scores_plain = True
-    doubts: Sequence[str] = ()
     model: GraphModelSettings
     options: GraphOptions
 
@@ -189,7 +190,7 @@ class GraphTask(Task):
 
     def filler(self) -> Batch:
         sample = Sample(rows.filler_row(self.fitted.widths), (0,), lambda key: b"")
-        return replace(self.collate([sample], 1, training=True)[0], weights={}, members=[], tokens=0)
+        return self.collate([sample], 1, training=True)[0].as_filler()
 
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.graph.model import GraphModel
@@ -207,19 +208,19 @@ class GraphTask(Task):
         return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)
 
     def view(self, sample: Sample) -> View:
-        from raytune_vlm.tasks.graph import views
+        from raytune_vlm.tasks.graph import display
 
-        return views.view(self.collator, sample)
+        return display.view(self.collator, sample)
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
-        from raytune_vlm.tasks.graph import views
+        from raytune_vlm.tasks.graph import display
 
-        return views.illustrate(self.collator, sample, prediction)
+        return display.illustrate(self.collator, sample, prediction)
 
     def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         return (scores.merit(prediction, None if self.options.pretrains else self.labels, self.options.level),)
 
-    def subjects(self, shard: Shard) -> list[list[int]]:
+    def subjects(self, shard: Shard) -> pa.ListArray:
         return rows.subjects(shard)
 
     def footprint(self) -> Footprint:

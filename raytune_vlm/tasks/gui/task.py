@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.chat.conversation import Fields, as_text
 from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.tasks.chat.tokens import Tokeniser
 from raytune_vlm.tasks.gui import convention, display, formats, scores
@@ -31,11 +31,6 @@ if TYPE_CHECKING:
 
 _READER_VERSION = 1  # raise it when the same record would give another row
 _FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
-_MIND2WEB = ("element_accuracy", "operation_f1", "step_success", "episode_success")
-_HIGHER = (
-    *("click_accuracy", "box_iou", "action_accuracy", "exact_match", "anls", "screenspot", "aitw", "aitw_strict"),
-    *("mind2web", *(f"mind2web_{name}" for name in _MIND2WEB)),
-)
 
 
 class GuiTask(ChatTask):
@@ -43,7 +38,7 @@ class GuiTask(ChatTask):
     Options = GuiOptions
     Source = GuiSource  # type: ignore[assignment]
     schema = SCHEMA
-    metrics: Mapping[str, Direction] = {**dict.fromkeys(_HIGHER, "max"), "format_errors": "min"}
+    metrics: Mapping[str, Direction] = scores.METRICS
     options: GuiOptions
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: GuiOptions) -> None:
@@ -111,7 +106,7 @@ class GuiTask(ChatTask):
         maker = RowMaker(self.viewer, context, self.encoded_bytes)
         rows = maker.of_screen(read) if isinstance(read, Screen) else maker.of_move(read)
         links = [f"episode {read.episode}"] if read.episode else []
-        name = as_text(fields.get("id")).encode(errors="replace").decode() or None
+        name = as_text(fields.get("id")) or None
         return [replace(row, id=name, links=[*links, *(image.key for image in row.images)]) for row in rows]
 
     def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str]:
