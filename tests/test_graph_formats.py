@@ -392,7 +392,9 @@ def test_words_that_look_alike_are_doubted_even_across_splits(tmp_path, twin):
     assert not ready_for(recipe).task.doubts
     records[20]["nodes"][0]["colour"], records[21]["graph"]["kind"] = twin, "odd."
     write_lines(tmp_path / "graphs.jsonl", records)
-    labels, colours = ready_for(recipe).task.doubts
+    events = []
+    ready_for(recipe, sink=events.append)
+    labels, colours = (event["text"] for event in events if event["kind"] == "warning")
     assert "labels have both 'odd' and 'odd.'" in labels and "node column 1" in colours and ascii(twin) in colours
 
 

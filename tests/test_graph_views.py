@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from raytune_vlm.jobs.estimates import estimate
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.graph import drawing, molecules, scores
 from raytune_vlm.tasks.graph.labels import Labels
@@ -134,12 +135,7 @@ def test_the_merit_of_one_prediction(labels, level, prediction, target, expected
 
 
 def shared_rows(recipe):
-    ready = ready_for(recipe)
-    train, held = (
-        [key for shard in ready.sets[split][0].shards for key in ready.task.subjects(shard).flatten().to_pylist()]
-        for split in ("train", "validation")
-    )
-    return int(np.isin(held, train).sum())
+    return estimate(ready_for(recipe))["overlap"]["validation"]
 
 
 def test_splits_share_a_subject_only_where_they_share_a_graph_or_a_place_in_one(tmp_path):

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from raytune_vlm import storage
-from raytune_vlm.data.shards import SampleSet, read_rows, stored_files
+from raytune_vlm.data.shards import SampleSet, stored_files
 from raytune_vlm.jobs.preparation import Preparation, feature_bytes
+from raytune_vlm.tasks.protocol import Task
 
 _PROCESS_BYTES = 1.0e9  # a worker's libraries, or on a GPU the CUDA context and its work space
 _QUANTISED_BYTES = {"nf4": 0.55, "int8": 1.0}  # a weight, with its share of the scales
@@ -23,7 +24,7 @@ def estimate(ready: Preparation) -> dict[str, Any]:
         "shards": sum(size or 0 for size, _ in storage.stamps(list(files))),
         "features": feature_bytes(ready.worth_encoding(ready.visits()), ready.likely_layout.precision),
     }
-    overlap = {split: _overlap(ready.sets["train"], ready.sets[split]) for split in ("validation", "test")}
+    overlap = {split: _overlap(ready.task, ready.sets["train"], ready.sets[split]) for split in ("validation", "test")}
     return {"tokens": round(tokens), "memory": _memory(ready), "cache_bytes": cache, "overlap": overlap}
 
 
@@ -37,7 +38,7 @@ def _memory(ready: Preparation) -> dict[str, Any] | None:
     def share(stage: int, offloaded: bool) -> float:
         return 0 if gpu and offloaded else 1 / scale.fewest if layout.zero >= stage else 1
 
-    weights = (size.frozen + size.trainable - size.quantised) * width
+    weights: float = (size.frozen + size.trainable - size.quantised) * width
     weights += size.quantised * _QUANTISED_BYTES.get(recipe.model.quantization or "", width)
     state = 2 if recipe.train.optimizer == "adamw_8bit" else 8  # Adam's two moments
     state += 4 * bool(width == 2 or layout.zero) + 4 * bool(recipe.train.ema)  # fp32 masters, and their average
@@ -65,20 +66,20 @@ def _memory(ready: Preparation) -> dict[str, Any] | None:
     }
 
 
-def _links(sets: Sequence[SampleSet]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each shard, its rows' links and the row that each belongs to."""
+def _links(task: Task, sets: Sequence[SampleSet]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each shard, its rows' subjects and the row that each belongs to."""
     for shard in (shard for one in sets for shard in one.shards):
-        column = read_rows(shard.uri, ["links"]).take(shard.rows())[0].combine_chunks()
+        column = task.subjects(shard)
         yield column.flatten().to_numpy(), column.value_parent_indices().to_numpy()
 
 
-def _overlap(train: Sequence[SampleSet], scored: Sequence[SampleSet]) -> int:
-    """How many scored samples have a link in common with a training sample."""
-    if not (held := list(_links(scored))):
+def _overlap(task: Task, train: Sequence[SampleSet], scored: Sequence[SampleSet]) -> int:
+    """How many scored samples have a subject in common with a training sample."""
+    if not (held := list(_links(task, scored))):
         return 0
     wanted = np.unique(np.concatenate([links for links, _ in held]))
     seen = np.zeros(len(wanted), bool)
-    for links, _ in _links(train):
+    for links, _ in _links(task, train):
         places = np.searchsorted(wanted, links).clip(max=len(wanted) - 1)
         seen[places[wanted[places] == links]] = True
     return sum(len(np.unique(rows[seen[np.searchsorted(wanted, links)]])) for links, rows in held)

@@ -117,6 +117,8 @@ class Preparation:
     def _fit(self, learning: bool) -> None:
         others = [one for split in SPLITS[learning:] for one in self.sets[split]]
         self.task.fit(self.sets["train"] if learning else [], others)
+        for text in self.task.doubts:
+            self.sink({"kind": "warning", "text": text})
         require_objectives(["loss", *self.task.metrics], self.recipe.train.best_metric, self.recipe.tune.metric)
 
     def accept(self, listed_in: str | None = None) -> None:
