@@ -27,9 +27,9 @@ def _exit_unless_finished(result: dict) -> None:
 @app.command()
 def demo(
     overrides: Overrides = None,
+    output: Annotated[str | None, typer.Option(help="Folder for data, recipe and run. Default: in runs/.")] = None,
     task: Annotated[str | None, typer.Option(help="chat (the default), gui, document or graph.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Try four learning rates; by default on graph.")] = False,
-    output: Annotated[str | None, typer.Option(help="Folder for data, recipe and run. Default: in runs/.")] = None,
 ) -> None:
     """Make a small data set, train a model on it, and show before and after."""
     _exit_unless_finished(api.demo(output, overrides or (), task=task, sweep=sweep))

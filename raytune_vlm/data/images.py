@@ -48,6 +48,12 @@ def decode(content: bytes) -> Image.Image:
     return image.convert("RGB")
 
 
+def as_file(image: Image.Image) -> bytes:
+    """Uncompressed, since it is decoded again at once."""
+    image.save(file := io.BytesIO(), "BMP")
+    return file.getvalue()
+
+
 def checked(content: bytes) -> Picture:
     return Picture(hashlib.sha256(content).hexdigest()[:32], content, *decode(content).size)
 

@@ -140,7 +140,7 @@ class Task(ABC):
 
     @abstractmethod
     def model_key(self) -> str:
-        """Changes with the weights that training starts from."""
+        """Changes with the starting weights, and with any option that changes their scores on the same rows."""
 
     @abstractmethod
     def reader_key(self, source: Any) -> str:

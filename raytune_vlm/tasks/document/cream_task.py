@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raytune_vlm.data.images import Picture, decode
+from raytune_vlm.data.images import Picture, as_file, decode
 from raytune_vlm.data.shards import Row, number
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import UserError
@@ -19,7 +19,7 @@ from raytune_vlm.tasks.chat.settings import ChatOptions
 from raytune_vlm.tasks.document import display, inputs
 from raytune_vlm.tasks.document.blueprint import Blueprint
 from raytune_vlm.tasks.document.collate import View, Visit, collate
-from raytune_vlm.tasks.document.examples import Example, as_file, paint
+from raytune_vlm.tasks.document.examples import Example, paint
 from raytune_vlm.tasks.document.inputs import Items, Text, Vocabulary, Writer
 from raytune_vlm.tasks.document.page import Page, is_page
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource

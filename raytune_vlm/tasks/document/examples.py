@@ -1,6 +1,5 @@
 """Turns a page into something to learn: a prompt, its answers, and the words to paint over."""
 
-import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 from numpy.random import RandomState
 from PIL import Image, ImageDraw
 
-from raytune_vlm.data.images import decode
+from raytune_vlm.data.images import as_file, decode
 from raytune_vlm.tasks.document.page import Page, Question
 from raytune_vlm.tasks.document.settings import Exercise, Level, Mix
 
@@ -150,12 +149,6 @@ def paint(image: Image.Image, page: Page, example: Example) -> Image.Image:
     for at in example.painted:
         pen.polygon([min(max(n, -far), far) for n in page.words[at].box], fill=255 if example.hidden else 128)
     return Image.composite(Image.new("RGB", image.size, _PAINT), image, cover)
-
-
-def as_file(image: Image.Image) -> bytes:
-    """Uncompressed, since it is decoded again at once."""
-    image.save(file := io.BytesIO(), "BMP")
-    return file.getvalue()
 
 
 def painted_file(picture: bytes, page: Page, example: Example) -> bytes:

@@ -14,8 +14,10 @@ from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.graph.graph import words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
 from raytune_vlm.tasks.graph.molecules import ATOM_SIZES, BOND_SIZES
+from raytune_vlm.tasks.graph.rows import row_labels as row_labels  # released programs import it from here
 from raytune_vlm.tasks.graph.settings import GraphOptions
 from raytune_vlm.tasks.graph.survey import Survey
+from raytune_vlm.tasks.graph.survey import surveys as surveys  # released programs import it from here
 from raytune_vlm.tasks.graph.vocabulary import KINDS, Vocabulary
 
 VERSION = 1

@@ -11,6 +11,7 @@ import numpy as np
 from raytune_vlm.data import tables
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint, plug_in
+from raytune_vlm.settings import plug_in_source as plug_in_source  # released programs import it from here
 from raytune_vlm.tasks.graph import edge_list, folders, molecules, ogb_sets, records, splits, sql, tu
 from raytune_vlm.tasks.graph.fields import SPELLINGS, Reader, matching, named, with_graph_fields
 from raytune_vlm.tasks.graph.sets import LazyUnit, Records, stored_units

@@ -56,6 +56,11 @@ def footprint(task: "GraphTask") -> Footprint:
     return Footprint(*count(net.parameters()), activations(net.config), cpu_tokens=_CPU_TOKENS)
 
 
+def check_selection(task: "GraphTask") -> None:
+    """Raise UserError where the recipe names parts or linears that the model lacks."""
+    footprint(task)
+
+
 class GraphModel(TaskModel):
     def __init__(self, task: "GraphTask", placement: Placement) -> None:
         super().__init__(placement)

@@ -8,6 +8,7 @@ import numpy as np
 from raytune_vlm.data.tables import field_name
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.graph.fields import Item, Reader, named, node_key, spread, unpacked, with_graph_fields
+from raytune_vlm.tasks.graph.fields import matching as matching  # released programs import it from here
 from raytune_vlm.tasks.graph.graph import LIMIT, MISSING, Example, as_number, make_graph
 from raytune_vlm.tasks.graph.molecules import molecule_graph
 

@@ -1,14 +1,13 @@
 """What the model sees of a stored example on one visit: its prompt, its crop and its tokens."""
 
 import functools
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raytune_vlm.data.images import Picture, decode
+from raytune_vlm.data.images import Picture, as_file, decode
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.chat.tokens import Tokeniser, Tokens
 from raytune_vlm.tasks.gui import compose
@@ -110,6 +109,4 @@ def _within(window: Window, elements: Sequence[Element], size: Sequence[int]) ->
 
 @functools.lru_cache(4)
 def cropped(image: bytes, window: Window) -> bytes:
-    """As an uncompressed file, since all that follows takes an encoded image."""
-    window.cut(decode(image)).save(file := io.BytesIO(), "BMP")
-    return file.getvalue()
+    return as_file(window.cut(decode(image)))
