@@ -8,8 +8,11 @@ from typing import get_args, get_origin
 import jsonschema
 import pytest
 
-from raytune_vlm.recipe import recipe_type
-from raytune_vlm.settings import Settings, assign, parse_yaml
+from raytune_vlm.models.families import OPAQUE
+from raytune_vlm.recipe import load_recipe, recipe_type
+from raytune_vlm.settings import Settings, assign, flatten, parse_yaml
+from raytune_vlm.tasks.document.blueprint import MODULES
+from raytune_vlm.tasks.registry import find_task
 from tests.harness import ROOT
 
 SYSTEMS = {  # each one's task, and the file that lists its options
@@ -21,12 +24,13 @@ SYSTEMS = {  # each one's task, and the file that lists its options
 }
 OPENING, *_PARTS = (ROOT / "docs/migrating.md").read_text().split("\n## ")
 SECTIONS = dict(part.split("\n", 1) for part in _PARTS)
+DEFAULTS = re.compile(r"```yaml\n(.*?)```", re.DOTALL)
 
 
-def column(text, at):
-    """What stands in backticks in one column of a table, below its header."""
+def options_in(text):
+    """What stands in backticks in the first column of a table, below its header."""
     rows = [line.split("|") for line in text.splitlines() if line.startswith("|")][2:]
-    return [name for cells in rows for name in re.findall("`(.+?)`", cells[at + 1])]
+    return [name for cells in rows for name in re.findall("`(.+?)`", cells[1])]
 
 
 def has_key(kind, parts):
@@ -39,28 +43,48 @@ def has_key(kind, parts):
     return get_origin(kind) is not dict and any(has_key(inner, parts) for inner in get_args(kind))
 
 
+def bare_recipe(task):
+    source = {"path": "/a", "format": "a"}
+    return {"task": task, "model": {"name": "a"}, "data": {"train": [source], "validation": [dict(source)]}}
+
+
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_each_key_exists_and_takes_its_value(system):
+    """Whatever stands in backticks is a key or a verb, except the old options in a table's first column."""
     task = SYSTEMS[system][0]
     schema = jsonschema.Draft7Validator(json.loads((ROOT / "docs/recipe.schema.json").read_text()))
-    named = [name.partition(": ") for name in column(SECTIONS[system], 1) + re.findall("`(.+?)`", OPENING)]
-    keys = [(key, value) for key, _, value in named if key not in ("0", "evaluate", "predict")]
+    text = re.sub(r"(?m)^\|.*?\|", "", OPENING + DEFAULTS.sub("", SECTIONS[system]))
+    keys = [name.partition(": ") for name in re.findall("`([^`]+)`", text) if name not in ("evaluate", "predict")]
     assert len(keys) > 25
-    for key, value in keys:
+    for key, _, value in keys:
         assert has_key(recipe_type(task), key.split(".")), key
-        if value:
-            tree = {"task": task, "model": {"name": "a"}, "data": {"train": [{"path": "a", "format": "a"}]}}
-            assign(tree, key, parse_yaml(value, key))
-            schema.validate(tree)
-        if value and key.endswith(".format"):
+        if not value:
+            continue
+        assign(tree := bare_recipe(task), key, parsed := parse_yaml(value, key))
+        schema.validate(tree)
+        if key.endswith(".format"):
             assert value in importlib.import_module(f"raytune_vlm.tasks.{task}.formats").FORMATS
+        if key == "train.best_metric":
+            assert value in find_task(task).metrics
+        if key == "model.parts":
+            assert parsed.keys() <= {"embeddings", *(MODULES if task == "document" else OPAQUE.towers)}
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_the_old_defaults_load_and_differ_from_ours(system):
+    tree = bare_recipe(SYSTEMS[system][0])
+    ours = dict(flatten(load_recipe(tree).to_dict()))
+    theirs = dict(flatten(parse_yaml(DEFAULTS.search(SECTIONS[system])[1], system)))
+    for key, value in theirs.items():
+        assign(tree, key, value)
+    assert {key: value for key, value in flatten(load_recipe(tree).to_dict()) if value != ours.get(key)} == theirs
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_every_option_is_named(shared, system):
     text = (shared / "specs" / f"{SYSTEMS[system][1]}.md").read_text()
-    options = column(re.search(r"\n## (?:Options|Parameters)\n(.*?)\n## ", text, re.DOTALL)[1], 0)
-    named = column(SECTIONS[system], 0)
+    options = options_in(re.search(r"\n## (?:Options|Parameters)\n(.*?)\n## ", text, re.DOTALL)[1])
+    named = options_in(SECTIONS[system])
     assert len(options) > 15
     for option in set(options) - {"val"}:  # `val` there is a heading, and a name that ends in a dot a prefix
         assert any(name == option or name.endswith(f".{option}") for name in named) or option.endswith("."), option
