@@ -19,7 +19,7 @@ from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.search import TuneSettings
 from raytune_vlm.settings import Location, Settings, apply_overrides, assign, explain, flatten, parse_yaml, suggest
 from raytune_vlm.tasks.protocol import Direction, Task
-from raytune_vlm.tasks.registry import find_task
+from raytune_vlm.tasks.registry import TASKS, find_task
 from raytune_vlm.training.layout import implied_settings
 from raytune_vlm.training.schedule import shares_of
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
@@ -186,7 +186,9 @@ def _with_checked_space(recipe: Recipe, tree: dict[str, Any], base: str) -> Reci
 
 
 def _validate(tree: dict[str, Any], base: str) -> Recipe:
+    if (task := tree.get("task", "chat")) is None:
+        raise UserError(f"task: is empty; choose from {', '.join(TASKS)}")
     try:
-        return recipe_type(str(tree.get("task", "chat"))).model_validate(tree, context={"base": base})
+        return recipe_type(str(task)).model_validate(tree, context={"base": base})
     except ValidationError as error:
         raise explain(error) from None

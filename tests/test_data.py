@@ -13,6 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raytune_vlm.data import tables
+from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.packing import pack
 from raytune_vlm.data.plan import Course, Plan, balance
 from raytune_vlm.data.shards import Row, SampleSet, read_rows, write_shard
@@ -226,3 +228,10 @@ def test_scores():
         {"prediction": "b", "target": "a", "also_right": ["B"]}
     ]
     assert score(predictions) == pytest.approx({"exact_match": 2 / 5, "anls": 2.75 / 5})
+
+
+@pytest.mark.parametrize("heading", ["image_path", "Image Path", "image-path"])
+def test_a_needed_column_is_found_under_a_spreadsheets_heading(tmp_path, heading):
+    (tmp_path / "t.csv").write_text(f"Clicks, by hand\n{heading};Instruction\na.png;Save\n")
+    (unit,) = tables.units(str(tmp_path / "t.csv"), [["image", "image_path"], ["instruction"]])
+    assert [(line, Fields(row).text("image", "image_path")) for line, row in unit.read()] == [(3, "a.png")]

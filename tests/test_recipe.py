@@ -41,6 +41,7 @@ def test_paths_start_from_the_recipe_or_from_the_command_line(file, tmp_path):
     [
         ("train.epoch=2", "train: unknown key 'epoch'; did you mean 'epochs'"),
         ("data.train.0.image=x", "did you mean 'images'"),
+        ("task=", "task: is empty; choose from chat"),
         ("trian.lr=1", "did you mean 'train'"),
         ("train.lr=fast", "train.lr: Input should be a valid number"),
         ("train.lr=.nan", "finite"),

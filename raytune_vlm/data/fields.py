@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raytune_vlm.data.tables import field_name
+from raytune_vlm.data.tables import field_name, worded
 from raytune_vlm.errors import RecordError
 
 _QUOTED = r"'(?:\\.|[^'\\])*'" + r'|"(?:\\.|[^"\\])*"'
@@ -25,9 +25,9 @@ def as_text(value: Any) -> str:
 
 def as_flag(value: Any, name: str) -> bool | None:
     """A Boolean or a number, or one of them as text. None where it is not given."""
-    text = as_text(value).strip().lower()
+    text, words = as_text(value).strip().lower(), {"": None, "true": True, "false": False}
     try:
-        return {"": None, "true": True, "false": False}[text] if text in ("", "true", "false") else float(text) != 0
+        return words[text] if text in words else float(text) != 0
     except ValueError:
         raise RecordError(f"its '{name}' must be a number, true or false, not {value!r:.60}") from None
 
@@ -69,9 +69,7 @@ class Fields:
 
     def _key(self, names: Sequence[str]) -> str | None:
         present = [key for key in self._names(names) if key in self.values]
-        if not present:  # a spreadsheet's `Image Name` is `image_name`
-            worded = (name.replace("_", gap) for name in self._names(names) if "_" in name for gap in " -")
-            present = [key for key in worded if key in self.values]
+        present = present or [key for key in worded(self._names(names)) if key in self.values]
         return next((key for key in present if self.values[key] is not None), next(iter(present), None))
 
     def _names(self, names: Sequence[str]) -> Sequence[str]:

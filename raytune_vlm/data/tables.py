@@ -57,6 +57,11 @@ def field_name(name: Any) -> str:
     return str(name).strip().lower()
 
 
+def worded(names: Sequence[str]) -> list[str]:
+    """These names as a spreadsheet's headings have them: `image name` and `image-name` for `image_name`."""
+    return [field_name(name).replace("_", gap) for name in names for gap in " -"]
+
+
 def find_files(path: str) -> list[str]:
     if storage.is_folder(path):
         files = [storage.join(path, name) for name in storage.listing(path, recursive=True)]
@@ -163,11 +168,12 @@ def _json_units(file: str) -> Iterator[Unit]:
 def _csv_rows(file: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[int, Any]]:
     text = read_text(file)
     csv.field_size_limit(LINE_LIMIT)
+    spellings = [{*map(field_name, names), *worded(names)} for names in columns]
     for separator in sorted(",;\t|", key=text.lstrip().partition("\n")[0].count, reverse=True):
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         for cells in itertools.islice(reader, 20):
             header = [field_name(cell) for cell in cells]
-            if any(header) and all(any(field_name(name) in header for name in names) for names in columns):
+            if any(header) and all(names.intersection(header) for names in spellings):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise UserError(f"{file}: the column '{twice[0]}' appears twice")
                 reader = csv.reader(

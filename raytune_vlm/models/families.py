@@ -132,10 +132,12 @@ def why_not_packable(config: Mapping[str, Any], longest: int, remote_code: bool 
     """Why laying samples end to end could change this model's results, if it could."""
     text = text_config(config)
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    kind = (config.get("text_config") or {}).get("model_type", "llama") if "text_config" in config else None
+    kind = config.get("model_type")
+    if "text_config" in config:  # LLaVA's leaves out its default
+        kind = (config["text_config"] or {}).get("model_type", "llama")
     if family_of(config).opaque:
         return f"they are not verified for '{config.get('model_type')}' models"
-    if (kind := kind or config.get("model_type")) not in _PACKABLE:
+    if kind not in _PACKABLE:
         return f"they are not verified for '{kind}' decoders"
     if remote_code and "auto_map" in config and kind != "phi3_v":
         return "the model brings its own code"
