@@ -1,5 +1,6 @@
 # Cream in two phases: it learns to read pages, and then to answer questions about them.
-#   raytune-vlm train pipelines/document-cream.yaml data.train.0.path=pages data.train.1.path=forms data.validation.0.path=forms
+#   raytune-vlm train pipelines/document-cream.yaml \
+#     data.train.0.path=pages data.train.1.path=forms data.validation.0.path=forms
 task: document
 model:
   name: facebook/bart-base # the auxiliary encoder and the decoder start from it; an mBART or a saved Cream also do

@@ -28,7 +28,7 @@ train:
   weight_decay: 0.3
   ema: 0.99
   best_metric: roc_auc
-eval: {every: 228}
+eval: {every: 228} # steps: 6 epochs of ogbg-molbace
 scale: {micro_batch_tokens: 1024} # remove it on a GPU
 tune: # for `raytune-vlm tune`, with data.test=[] so that no trial sees the test
   metric: roc_auc

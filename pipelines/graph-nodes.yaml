@@ -28,4 +28,4 @@ train:
   schedule: cosine
   warmup_ratio: 0.1
   best_metric: accuracy
-eval: {every: 102}
+eval: {every: 102} # steps: 2 epochs of Cora

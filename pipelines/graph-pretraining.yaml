@@ -22,5 +22,5 @@ train:
   lr: 3e-3
   schedule: cosine
   warmup_ratio: 0.1
-eval: {every: 380}
+eval: {every: 380} # steps: 10 epochs of ogbg-molbace
 scale: {micro_batch_tokens: 1024} # remove it on a GPU

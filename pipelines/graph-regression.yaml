@@ -26,7 +26,7 @@ train:
   warmup_ratio: 0.1
   ema: 0.99
   best_metric: rmse
-eval: {every: 290}
+eval: {every: 290} # steps: 10 epochs of ogbg-molesol
 scale: {micro_batch_tokens: 1024} # remove it on a GPU
 tune: # for `raytune-vlm tune`, with data.test=[] so that no trial sees the test
   metric: rmse

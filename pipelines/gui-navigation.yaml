@@ -1,4 +1,4 @@
-# Teaches a model the next action of a task, with the settings that ShowUI documents for navigation.
+# Teaches a model the next action of a task, at ShowUI's image sizes for navigation and its settings for grounding.
 #   raytune-vlm train pipelines/gui-navigation.yaml data.train.0.path=AITW/metadata/hf_train.json \
 #     data.validation.0.path=AITW/metadata/hf_val.json
 task: gui

@@ -7,6 +7,7 @@ lora: {rank: 8, alpha: 16, dropout: 0.05}
 chat:
   # template: vicuna # for a Vicuna model, which ships none
   max_length: 6144 # a longer paper loses the end of its body, never a part of its review
+  # max_prompt_length: 4096 # OpenReviewer's; without it, the paper takes what its review leaves
 data:
   train:
     # A paper a line: Title, Keywords, Abstract, Text and Reviews. Or the folder of a raw OpenReview export.
