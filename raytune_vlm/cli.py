@@ -76,9 +76,10 @@ def evaluate(
     overrides: Overrides = None,
     split: Split = "validation",
     output: Annotated[str | None, typer.Option(help="Also write the predictions to this JSONL file.")] = None,
+    step: Annotated[int | None, typer.Option(help="Score this step's checkpoint, even of an unfinished run.")] = None,
 ) -> None:
     """Score a run's weights on a split."""
-    api.evaluate(run, overrides or (), split=split, output=output)
+    api.evaluate(run, overrides or (), split=split, output=output, step=step)
 
 
 @app.command()

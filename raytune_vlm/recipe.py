@@ -70,9 +70,12 @@ class Recipe(Settings):
         if not (self.data.validation or self.data.validation_share):
             raise UserError(f"{key} needs data.validation or data.validation_share")
 
+    def _source_metrics(self) -> dict[str, Direction]:
+        return find_task(self.task).source_metrics(self.data.validation or self.data.train)
+
     def direction(self, metric: str, key: str) -> Direction:
         """Which way a validation metric is better. `key` is the setting that named it."""
-        known: dict[str, Direction] = {"loss": "min", **find_task(self.task).metrics}
+        known: dict[str, Direction] = {"loss": "min", **find_task(self.task).metrics, **self._source_metrics()}
         if metric not in known:
             raise UserError(f"{key}: there is no metric '{metric}'; {suggest(metric, known)}")
         self._require_validation(key)
@@ -84,6 +87,8 @@ class Recipe(Settings):
         kind = find_task(self.task)
         task = kind(self.model, self.lora, self.fast, getattr(self, kind.name))
         task.seed, task.cache = self.train.seed, self.data.cache
+        if more := self._source_metrics():
+            task.metrics = {**task.metrics, **more}
         return task
 
     def with_params(self, params: Mapping[str, Any]) -> "Recipe":

@@ -14,6 +14,7 @@ import yaml
 from safetensors.torch import load_file
 
 from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import ShardImages
 from raytune_vlm.jobs.conduct import recorded
 from raytune_vlm.jobs.preparation import Preparation
@@ -22,6 +23,8 @@ from raytune_vlm.jobs.work import Work
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.tasks.protocol import Placement
+from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.training.evaluation import Scorer
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import read_metrics
 
@@ -128,6 +131,14 @@ def reported(recipe, *overrides, **hooks):
         run = fit(recipe, f"output={recipe['output']}", *overrides, **hooks)
         result |= run.result
     return run
+
+
+def scores_of(recipe, *overrides, checkpoint=None):
+    """What `evaluate` computes, without its Ray pool."""
+    ready = ready_for(recipe, *overrides)
+    step = StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, 4096, training=False)(1)
+    scorer = Scorer(ready.task, torch.device("cpu"), "fp32", True, ready.recipe.eval.max_new_tokens, checkpoint)
+    return scorer(step).metrics(ready.task)
 
 
 def read_run(folder):

@@ -8,10 +8,12 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file
 
+import raytune_vlm
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.jobs.evaluate import _checkpoint_of
 from raytune_vlm.training.loop import Signal
-from tests.harness import Run, fit, make_loop, on_two_ranks, read_run, stop_at
+from tests.harness import Run, fit, make_loop, on_two_ranks, read_run, scores_of, stop_at
 
 EVERYTHING = "lora.dropout=0.2", "train.ema=0.5", "train.best_metric=loss", "eval.every=2", "train.weight_decay=0.1"
 
@@ -60,6 +62,31 @@ def test_a_checkpoint_holds_only_what_trains(recipe):
     assert saved_steps(run.folder) == [5, 6]
     tensors = load_file(run.folder / "checkpoints/step-00000006/tensors-000.safetensors")
     assert len(tensors) == 3 * 42 and all(".lora_" in name and tensor.numel() >= 64 for name, tensor in tensors.items())
+
+
+@pytest.mark.parametrize("more", [[], ["train.ema=0.5", "scale.zero=3"], ["lora.rank=0"]])
+def test_each_kept_checkpoint_scores_as_the_run_did_at_its_step(recipe, more):
+    run = fit(recipe, "train.best_metric=loss", "train.keep_best=9", "eval.every=1", *more, signal=stop_at(4))
+    logged = {line["step"]: line["validation"] for line in run.lines("validation") if line["step"]}
+    assert saved_steps(run.folder) == list(logged) == [1, 2, 3, 4]
+    for step, expected in logged.items():
+        start, checkpoint = _checkpoint_of(run.folder, step)
+        assert scores_of(start, checkpoint=checkpoint) == approx(expected, abs=3e-5)
+
+
+def test_a_checkpoint_that_cannot_be_scored_is_explained(recipe):
+    folder = fit(recipe, "train.checkpoint_every=1", signal=stop_at(3)).folder
+    with pytest.raises(UserError, match="no checkpoint of step 1; it has 2, 3"):
+        raytune_vlm.evaluate(folder, step=1)
+    with pytest.raises(UserError, match="needs a run's folder"):
+        raytune_vlm.evaluate(folder / "recipe.yaml", step=2)
+    with pytest.raises(UserError, match="weights that this model lacks"):
+        scores_of(recipe, "lora.last=1", checkpoint=(str(folder), 2))
+    with pytest.raises(UserError, match="weights that this model lacks"):
+        scores_of(recipe, "lora.rank=3", checkpoint=(str(folder), 2))
+    (folder / "checkpoints/step-00000002/tensors-000.safetensors").write_bytes(b"")
+    with pytest.raises(UserError, match="damaged"):
+        scores_of(recipe, checkpoint=(str(folder), 2))
 
 
 def test_a_preemption_notice_saves_and_goes_on(recipe):

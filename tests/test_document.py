@@ -30,10 +30,9 @@ from raytune_vlm.tasks.document.modeling_cream import CreamModel
 from raytune_vlm.tasks.document.page import Item, Page, corners, read_page
 from raytune_vlm.tasks.document.task import DocumentTask
 from raytune_vlm.tasks.steps import StepMaker
-from raytune_vlm.training.evaluation import Scorer
 from tests import tiny_documents
 from tests.gui_data import first_samples
-from tests.harness import ROOT, fit, join_group, make_loop, on_two_ranks, read_run, ready_for
+from tests.harness import ROOT, fit, join_group, make_loop, on_two_ranks, read_run, ready_for, scores_of
 
 CPU = torch.device("cpu")
 MIXED = ["data.train.0.tasks=[qa, question, caption, masked, highlighted, read]", "data.train.0.min_words=8"]
@@ -344,13 +343,6 @@ def test_a_kill_in_the_second_phase_resumes_exactly(setup, tmp_path):
     torch.testing.assert_close(saved(resumed), saved(whole), atol=0, rtol=0)
 
 
-def scores_of(recipe, *overrides):
-    """What `evaluate` computes, without its Ray pool."""
-    ready = ready_for(recipe, *overrides)
-    step = StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, 4096, training=False)(1)
-    return Scorer(ready.task, CPU, "fp32", True, 4)(step).metrics(ready.task)
-
-
 def test_a_run_is_scored_from_pixels_or_ocr_or_both_and_per_source(trained):
     run = trained("contrast")
     recipe = trained_recipe(run.folder)[0]
@@ -360,6 +352,18 @@ def test_a_run_is_scored_from_pixels_or_ocr_or_both_and_per_source(trained):
     scores = scores_of(recipe, f"data.validation.1={second}")
     assert scores["ned_0"] == approx(run.result["after"]["ned"])
     assert scores["ned"] == approx((6 * scores["ned_0"] + 3 * scores["ned_captions"]) / 9)
+
+
+def test_one_sources_score_can_choose_the_weights_and_a_checkpoint_repeats_it(setup):
+    recipe = setup("frozen", "model.pretrained=false", "train.lr=3e-2", "eval.every=2")
+    second = json.dumps(load_recipe(recipe).to_dict()["data"]["validation"][0] | {"name": "Own", "tasks": "caption"})
+    with pytest.raises(UserError, match="did you mean 'ned_own'"):
+        load_recipe(recipe, [f"data.validation.1={second}", "train.best_metric=ned_owl"])
+    run = fit(recipe, f"data.validation.1={second}", "train.best_metric=ned_own")
+    best = min(run.lines("validation")[1:], key=lambda line: line["validation"]["ned_own"])
+    assert run.result["best_step"] == best["step"] and run.loop.task.metrics["anls_own"] == "max"
+    again = scores_of(run.folder / "recipe.yaml", checkpoint=(str(run.folder), best["step"]))
+    assert again == approx(best["validation"], abs=3e-5)
 
 
 @pytest.mark.parametrize(("name", "merge"), [("cream", False), ("llama", False), ("llama", True)])

@@ -1,6 +1,7 @@
 """Each graph format gives the same graphs, splits without overlap, and accounts for what it cannot use."""
 
 import base64
+import csv
 import gzip
 import json
 import shutil
@@ -89,6 +90,17 @@ def test_a_tu_set_as_people_save_it(tmp_path, expected, save):
 def test_a_broken_tu_set_names_the_cause(tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, write_tables(tmp_path / "tu", TU | change), "tu")
+
+
+def test_a_comma_after_each_ogb_label_adds_no_column(tmp_path, expected):
+    folder = write_tables(tmp_path / "set", OGB | {"raw/graph-label.csv.gz": ["1,", "-1,"]})
+    assert [content(row) for row in read(tmp_path, folder, "ogb")[1]] == expected
+
+
+def test_a_tables_headings_may_be_worded(tmp_path, expected):
+    with open(tmp_path / "worded.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["Edge Index", "X", "Edge Attr", "Y"], *(one.values() for one in TABLE)])
+    assert [content(row) for row in read(tmp_path, tmp_path / "worded.csv", "table")[1]] == expected
 
 
 def test_a_blank_line_among_ogb_labels_is_a_missing_label(tmp_path):

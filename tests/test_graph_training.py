@@ -1,6 +1,7 @@
 """The five guarantees for graphs, and each kind of target through the real loop."""
 
 import json
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.evaluate import trained_recipe
 from raytune_vlm.jobs.prepare import Preparation
 from raytune_vlm.tasks.graph.network import GraphConfig, GraphTransformer
+from raytune_vlm.tasks.graph.settings import GraphModelSettings
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
 from tests import graphs
-from tests.harness import Laptop, fit, join_group, on_two_ranks, read_run, ready_for, stop_at
+from tests.harness import Laptop, fit, join_group, on_two_ranks, read_run, ready_for, scores_of, stop_at
 
 VALIDATION = [f"g{at}" for at in range(18, 25)]
 NO_ATTRIBUTES = [f"graph.{name}=[]" for name in ("edge_attributes", "node_floats", "edge_floats")]
@@ -65,6 +67,13 @@ def predicted(recipe, *overrides, split="validation", labelled=True):
     ready.read([split], labelled)
     step = StepMaker(ready.task, Plan.once(ready.sets[split], 1000), 0, 1, 100, training=False)(1)
     return Scorer(ready.task, torch.device("cpu"), "fp32", True, 1)(step).in_order()
+
+
+@pytest.mark.parametrize("backbone", ["llama", "gpt2"])
+def test_each_activation_gives_a_model_of_its_own(recipe, backbone):
+    names = get_args(get_args(GraphModelSettings.model_fields["activation"].annotation)[0])
+    common = f"model.backbone={backbone}", "model.initializer_range=0.5"
+    assert len({scores_of(recipe, *common, f"model.activation={name}")["loss"] for name in names}) == len(names)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -107,6 +107,9 @@ def test_evaluate_and_predict_repeat_the_runs_scores(trained, tmp_path):
     output = command("evaluate", run.folder, "scale.workers=2", "--output", tmp_path / "scored.jsonl")
     assert f"{run.result['after']['loss']:.4g}" in output
     assert (tmp_path / "scored.jsonl").read_text() == (run.folder / "predictions.jsonl").read_text()
+    earlier = run.lines("validation")[-2]
+    scored = command("evaluate", run.folder, "scale.workers=1", "--step", earlier["step"])
+    assert f"{earlier['validation']['loss']:.4g}" in scored and f"{run.result['after']['loss']:.4g}" not in scored
     source = run.folder.joinpath("recipe.yaml").read_text()
     validation = yaml.safe_load(source)["data"]["validation"][0]["path"]
     with open(validation) as file:

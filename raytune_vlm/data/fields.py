@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from raytune_vlm.data.tables import field_name, worded
@@ -46,10 +47,18 @@ def as_list(value: Any, may_be_text: bool = False) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None or value == "" else [value]
 
 
-def _python_list(text: str) -> list[Any]:
-    try:
-        if re.fullmatch(rf"\[\s*((?:{_QUOTED})[\s,]*)+\]", text.strip()):  # NumPy prints no commas between texts
+def printed_texts(text: str) -> list[str] | None:
+    """A list of texts as Python or NumPy prints it, `['a', 'b']` or `['a' 'b']`; None for anything else."""
+    if re.fullmatch(rf"\[\s*((?:{_QUOTED})[\s,]*)+\]", text.strip()):
+        with suppress(SyntaxError, ValueError):
             return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, text)]
+    return None
+
+
+def _python_list(text: str) -> list[Any]:
+    if texts := printed_texts(text):
+        return texts
+    try:
         value = ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return [text]

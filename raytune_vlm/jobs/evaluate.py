@@ -43,14 +43,26 @@ def _recipe_of(run: RecipeLike, overrides: Iterable[str]) -> Recipe:
     return load_recipe(trained_recipe(run)[0] if _is_run(run) else run, overrides)  # type: ignore[arg-type]
 
 
-def score_split(ready: Preparation, split: str, generate: bool) -> Any:
+def _checkpoint_of(run: RecipeLike, step: int) -> tuple[str, tuple[str, int]]:
+    """The file of the recipe that a run started from, and its folder with the step."""
+    from raytune_vlm.training.checkpoints import Kept
+
+    if not _is_run(run) or not (folder := RunFolder(absolute(str(run)))).record():
+        raise UserError(f"--step needs a run's folder, and {run} is not one")
+    if step not in (kept := Kept(folder.uri).whole()):
+        others = f"it has {', '.join(map(str, kept))}" if kept else "it has none; of a sweep, name a folder in trials/"
+        raise UserError(f"--step: {run} has no checkpoint of step {step}; {others}")
+    return folder.path("recipe.yaml"), (folder.uri, step)
+
+
+def score_split(ready: Preparation, split: str, generate: bool, checkpoint: tuple[str, int] | None = None) -> Any:
     """The tally of a split that has been read."""
     from raytune_vlm.jobs.scoring import score
     from raytune_vlm.training.evaluation import BATCH_SIZE
 
     ready.encode({split: [0.0] * len(ready.sets[split])})
     limit = ready.recipe.eval.max_samples if split == "validation" else None
-    return score(ready, Plan.once(ready.sets[split], BATCH_SIZE, limit), split, generate)
+    return score(ready, Plan.once(ready.sets[split], BATCH_SIZE, limit), split, generate, checkpoint)
 
 
 def _read_split(ready: Preparation, split: str, labelled: bool) -> None:
@@ -81,15 +93,23 @@ def _rehearse_submission(ready: Preparation, split: str) -> None:
 
 
 def evaluate(
-    run: RecipeLike, overrides: Iterable[str] = (), split: str = "validation", output: str | None = None
+    run: RecipeLike,
+    overrides: Iterable[str] = (),
+    split: str = "validation",
+    output: str | None = None,
+    step: int | None = None,
 ) -> dict[str, float]:
-    """Score a run's weights, or a recipe's untuned model. `output` is a JSONL file for the predictions."""
-    recipe = _recipe_of(run, overrides)
+    """Score a run's weights, or a recipe's untuned model. `output` is a JSONL file for the predictions.
+
+    With `step`, the weights are those of the run's checkpoint at that step, and the run need not have finished.
+    """
+    start, checkpoint = (run, None) if step is None else _checkpoint_of(run, step)
+    recipe = _recipe_of(start, overrides)
     with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
         ready = Preparation(recipe, runtime, terminal)
         _read_split(ready, split, labelled=True)
         _warn_of_another_split(ready, run)
-        tally = score_split(ready, split, recipe.eval.generate or bool(output))
+        tally = score_split(ready, split, recipe.eval.generate or bool(output), checkpoint)
         metrics = finite(tally.metrics(ready.task))
         if output:
             storage.write_lines(absolute(output), tally.in_order())

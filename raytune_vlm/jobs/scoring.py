@@ -15,9 +15,9 @@ from raytune_vlm.training.evaluation import Scorer, Tally
 
 
 class _Predictor(OnDevice):
-    def __init__(self, task: Task, precision: Precision, threads: int, generate: bool, max_new_tokens: int) -> None:
+    def __init__(self, task: Task, precision: Precision, threads: int, *request: Any) -> None:
         super().__init__(task, precision, threads)
-        self.request = generate, max_new_tokens
+        self.request = request
 
     @functools.cached_property
     def scorer(self) -> Scorer:
@@ -28,14 +28,16 @@ class _Predictor(OnDevice):
         return {"tally": json.dumps(asdict(self.scorer(step))), "count": len(step.samples)}
 
 
-def score(ready: Preparation, plan: Plan, split: str, generate: bool) -> Tally:
+def score(
+    ready: Preparation, plan: Plan, split: str, generate: bool, checkpoint: tuple[str, int] | None = None
+) -> Tally:
     recipe, runtime, layout = ready.recipe, ready.runtime, ready.layout()
     runtime.start()
     budget = 2 * (recipe.scale.micro_batch_tokens or (1024 if layout.device == "cpu" else 4096))
     maker = StepMaker(ready.task, plan, 0, 1, budget, training=False)
     loaders = recipe.scale.most * (recipe.scale.loaders or 1)
     dataset = make_steps(maker, range(1, plan.steps + 1), loaders, min(plan.steps, 4096))
-    pool = on_pool(runtime, plan.steps, ready.task, layout.precision, generate, recipe.eval.max_new_tokens)
+    pool = on_pool(runtime, plan.steps, ready.task, layout.precision, generate, recipe.eval.max_new_tokens, checkpoint)
     tally, progress = Tally(), {"kind": "progress", "name": f"Scoring {split}", "total": sum(plan.courses[0].quotas)}
     ready.sink(progress := progress | {"done": 0})
     for row in rows_of(dataset.map(_Predictor, **pool)):

@@ -114,6 +114,11 @@ class Task(ABC):
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
         self.model, self.lora, self.fast, self.options = model, lora, fast, options
 
+    @classmethod
+    def source_metrics(cls, sources: Sequence[Any]) -> dict[str, Direction]:
+        """What `score` returns beside `metrics` for a split of these sources."""
+        return {}
+
     def check(self) -> list[str]:
         """Raise UserError where the settings cannot work. Return what the user should know, such as paths off."""
         return []

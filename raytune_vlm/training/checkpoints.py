@@ -38,16 +38,60 @@ class Progress:
         return sum(step > self.ranked()[0] for step, _ in self.scores)
 
 
-class Checkpoints:
-    def __init__(self, run: str, peers: Peers, warn: Callable[[str], None]) -> None:
-        self.folder, self.peers, self.warn = storage.join(run, "checkpoints"), peers, warn
-        self._latest: tuple[int, dict[str, str]] = 0, {}  # the step last saved or loaded, and its files' digests
+class Kept:
+    """A run's checkpoints, as any one process can read them."""
+
+    def __init__(self, run: str) -> None:
+        self.folder = storage.join(run, "checkpoints")
 
     def _path(self, step: int, *names: str) -> str:
         return storage.join(self.folder, f"step-{step:08d}", *names)
 
     def _steps(self) -> list[int]:
         return [int(found[1]) for name in storage.listing(self.folder) if (found := re.fullmatch(r"step-(\d+)", name))]
+
+    def whole(self) -> list[int]:
+        """The steps whose checkpoints were written to their end."""
+        return [step for step in self._steps() if storage.exists(self._path(step, "manifest.json"))]
+
+    def _verified(self, step: int) -> dict[str, Any] | None:
+        """The manifest, if the checkpoint is complete and undamaged."""
+        try:
+            manifest = json.loads(storage.read(self._path(step, "manifest.json")))
+            if manifest["version"] > VERSION:
+                raise UserError(f"{self._path(step)} was written by a later release; upgrade raytune_vlm")
+            body = {key: manifest[key] for key in ("files", "progress", "counters")}
+            digests = {name: storage.digest(self._path(step, name)) for name in manifest["files"]}
+            if fingerprint(body) == manifest["digest"] and digests == manifest["files"]:
+                return manifest
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            pass
+        return None
+
+    def _tensors(self, step: int, manifest: dict[str, Any]) -> Iterator[tuple[str, str, torch.Tensor]]:
+        for file in manifest["files"]:
+            for label, tensor in sorted(load(storage.read(self._path(step, file))).items()):
+                key, _, name = label.partition("/")
+                yield name, key, tensor
+
+    def weights(self, step: int) -> dict[str, torch.Tensor]:
+        """Those that an evaluation at this step scored: the moving average, if there is one."""
+        if (manifest := self._verified(step)) is None:
+            raise UserError(f"the checkpoint of step {step} in {self.folder} is damaged or gone")
+        found: dict[str, torch.Tensor] = {}
+        for name, key, tensor in self._tensors(step, manifest):
+            if key == "ema" or (key == "weight" and name not in found):
+                found[name] = tensor
+        return found
+
+
+class Checkpoints(Kept):
+    """Saves and restores a run's state on all ranks together."""
+
+    def __init__(self, run: str, peers: Peers, warn: Callable[[str], None]) -> None:
+        super().__init__(run)
+        self.peers, self.warn = peers, warn
+        self._latest: tuple[int, dict[str, str]] = 0, {}  # the step last saved or loaded, and its files' digests
 
     def save(self, state: "State", progress: Progress, keep: Collection[int]) -> None:
         """Afterwards only the latest two and those in `keep` remain. Saving a step again rewrites its manifest."""
@@ -64,8 +108,7 @@ class Checkpoints:
             body = {"files": files, "progress": asdict(progress), "counters": counters}
             manifest = {"version": VERSION, **body, "digest": fingerprint(body)}
             storage.write_json(self._path(progress.step, "manifest.json"), manifest)
-            whole = [step for step in self._steps() if storage.exists(self._path(step, "manifest.json"))]
-            for step in set(self._steps()) - {*keep, *[step for step in whole if step <= progress.step][-2:]}:
+            for step in set(self._steps()) - {*keep, *[step for step in self.whole() if step <= progress.step][-2:]}:
                 storage.delete(self._path(step, "manifest.json"))
                 storage.delete(self._path(step))
 
@@ -76,21 +119,9 @@ class Checkpoints:
         self._latest = progress.step, files
 
     def _sound(self, step: int) -> dict[str, Any] | None:
-        """The manifest, if the checkpoint is complete and undamaged."""
-        if not storage.exists(self._path(step, "manifest.json")):
-            return None
-        try:
-            manifest = json.loads(storage.read(self._path(step, "manifest.json")))
-            if manifest["version"] > VERSION:
-                raise UserError(f"{self._path(step)} was written by a later release; upgrade raytune_vlm")
-            body = {key: manifest[key] for key in ("files", "progress", "counters")}
-            digests = {name: storage.digest(self._path(step, name)) for name in manifest["files"]}
-            if fingerprint(body) == manifest["digest"] and digests == manifest["files"]:
-                return manifest
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            pass
-        self.warn(f"The checkpoint of step {step} is damaged; falling back to the one before.")
-        return None
+        if (manifest := self._verified(step)) is None and step in self.whole():
+            self.warn(f"The checkpoint of step {step} is damaged; falling back to the one before.")
+        return manifest
 
     def restore(self, state: "State", steps: list[int] | None = None) -> Progress | None:
         """Load the first sound checkpoint among `steps`; by default, the latest."""
@@ -101,10 +132,8 @@ class Checkpoints:
         if not (manifest := self.peers.on_first(choose, "reading the checkpoints")):
             return None
         progress = Progress(**manifest["progress"])
-        for file in manifest["files"]:
-            for label, tensor in sorted(load(storage.read(self._path(progress.step, file))).items()):
-                key, _, name = label.partition("/")
-                state.set(name, key, tensor)
+        for name, key, tensor in self._tensors(progress.step, manifest):
+            state.set(name, key, tensor)
         state.set_counters(manifest["counters"])
         self._latest = progress.step, manifest["files"]
         return progress

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Batch, Placement, Step, Task
+from raytune_vlm.training.checkpoints import Kept
 
 BATCH_SIZE = 64  # samples a worker takes at a time
 
@@ -62,11 +64,24 @@ def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], 
 
 
 class Scorer:
-    """A task's model with its starting weights, for scoring without an engine."""
+    """A task's model, for scoring without an engine: with its starting weights, or those of a run at a step."""
 
-    def __init__(self, task: Task, device: torch.device, precision: Precision, generate: bool, max_new_tokens: int):
+    def __init__(
+        self,
+        task: Task,
+        device: torch.device,
+        precision: Precision,
+        generate: bool,
+        max_new_tokens: int,
+        checkpoint: tuple[str, int] | None = None,
+    ):
+        torch.manual_seed(task.seed)  # as the engine does, for frozen weights that start at random
         self.model = task.build(Placement(device, precision)).to(device).eval()
-        self.model.load_state_dict(self.model.initial_weights(), strict=False)
+        weights = Kept(checkpoint[0]).weights(checkpoint[1]) if checkpoint else self.model.initial_weights()
+        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        if checkpoint and any(shapes.get(name) != weight.shape for name, weight in weights.items()):
+            raise UserError("the checkpoint has weights that this model lacks; leave `model` and `lora` as they were")
+        self.model.load_state_dict(weights, strict=False)
         self.request = Request(predict=generate, max_new_tokens=max_new_tokens)
 
     def __call__(self, step: Step) -> Tally:

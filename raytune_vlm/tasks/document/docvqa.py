@@ -1,13 +1,11 @@
 """The format whose records are questions in a table, and the finding of each one's OCR."""
 
-import ast
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from raytune_vlm import storage
-from raytune_vlm.data.fields import Fields
+from raytune_vlm.data.fields import Fields, printed_texts
 from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import RecordError, UserError
@@ -17,7 +15,6 @@ from raytune_vlm.tasks.document.records import Document, file_size, parse_file, 
 from raytune_vlm.tasks.document.settings import DocumentSource
 from raytune_vlm.tasks.sources import check_fields, file_units, header
 
-_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _DOCVQA = {
     "question": ("question",),
     "answers": ("answers", "answer"),
@@ -83,12 +80,8 @@ def table_page(fields: Fields, source: DocumentSource, images: ImageReader) -> t
 
 
 def _answers(value: Any) -> list[Any]:
-    """A table's cell may hold a list as Python or NumPy prints it: `['a', 'b']` or `['a' 'b']`."""
     found = listed(value, may_be_text=True)
-    if found == [value] and isinstance(value, str) and re.fullmatch(rf"\[\s*((?:{_LITERAL})[\s,]*)+\]", clean(value)):
-        with suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(text) for text in re.findall(_LITERAL, value)]
-    return found
+    return (found == [value] and isinstance(value, str) and printed_texts(value)) or found
 
 
 def read_docvqa(record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Document:

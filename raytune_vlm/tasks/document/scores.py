@@ -25,12 +25,15 @@ def _measure(predictions: Predictions) -> dict[str, float]:
     return {"anls": lenient["anls"], "ned": fmean(distances), "exact_match": lenient["exact_match"]}
 
 
+def source_suffix(name: str | None, position: int) -> str:
+    return re.sub(r"\W+", "_", (name or "").lower()) or str(position)
+
+
 def score(predictions: Predictions) -> dict[str, float]:
     """nED heeds letter case, and the others do not. Each takes a sample's closest reference."""
     sources: dict[str, list[Mapping[str, Any]]] = {}
     for one in sorted(predictions, key=lambda one: tuple(one["place"])):
-        name = re.sub(r"\W+", "_", one.get("source", "").lower()) or str(one["place"][0])
-        sources.setdefault(name, []).append(one)
+        sources.setdefault(source_suffix(one.get("source"), one["place"][0]), []).append(one)
     metrics = _measure(predictions)
     for name, own in sources.items() if len(sources) > 1 else ():
         metrics |= {f"{metric}_{name}": value for metric, value in _measure(own).items()}

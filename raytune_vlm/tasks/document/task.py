@@ -72,6 +72,11 @@ class DocumentTask(Task):
             return super().__new__(plug_in("cream" if is_cream(find_model(model)) else "stock", _KINDS, "model"))
         return super().__new__(cls)
 
+    @classmethod
+    def source_metrics(cls, sources: Sequence[DocumentSource]) -> dict[str, Direction]:
+        names = [scores.source_suffix(source.name, at) for at, source in enumerate(sources) if len(sources) > 1]
+        return {f"{metric}_{name}": way for name in names for metric, way in cls.metrics.items()}
+
     @abstractmethod
     def rows_key(self, source: DocumentSource) -> str:
         """Changes with anything about the model that would change `row`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raytune_vlm.data.tables import field_name
+from raytune_vlm.data.tables import field_name, worded
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.graph.graph import LIMIT, Example, as_number, category
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
@@ -31,6 +31,7 @@ SPELLINGS = {
     "source": ("source", "src", "from"),
     "target": ("target", "dst", "to"),
 }
+_WORDED = {name: list(dict.fromkeys([*names, *worded(names)])) for name, names in SPELLINGS.items()}
 LABELS = ("label", "y", "target")
 Item = Mapping[str, Any]
 
@@ -89,7 +90,7 @@ class Reader:
     notes: list[str] = field(default_factory=list)
 
     def spellings(self, name: str) -> Sequence[str]:
-        return [field_name(self.source.fields[name])] if name in self.source.fields else SPELLINGS[name]
+        return [field_name(self.source.fields[name])] if name in self.source.fields else _WORDED[name]
 
     def get(self, item: Item, name: str) -> Any:
         return next((item[key] for key in self.spellings(name) if item.get(key) not in (None, "")), None)

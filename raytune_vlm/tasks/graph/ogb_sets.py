@@ -10,7 +10,7 @@ import numpy as np
 from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells, read_rows, whole
+from raytune_vlm.tasks.graph.folders import Files, one_file, read_cells, read_rows, trimmed, whole
 from raytune_vlm.tasks.graph.graph import make_graph
 from raytune_vlm.tasks.graph.large import index_graph
 from raytune_vlm.tasks.graph.molecules import ATOM_SIZES, BOND_SIZES
@@ -62,7 +62,7 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
         }
     if file := raw(f"{of}-label"):
         count = len(nodes) if of == "graph" else int(nodes.sum())
-        arrays["labels"] = read_rows(file, count, f"{of}s", keep_blank=True).astype(float)
+        arrays["labels"] = trimmed(read_rows(file, count, f"{of}s", keep_blank=True)).astype(float)
     if any(file.endswith(".pt") for file in splits.values()):
         raise UserError(f"graph.level: {source.path} is a set of links, so the level is edge")
     given = {name: whole(read_cells(file), file, 1) for name, file in splits.items()}

@@ -86,7 +86,7 @@ class GraphModelSettings(ModelSettings):
     """Attention heads. Default: one for every 64 of `hidden_size`."""
     intermediate_size: PositiveInt | None = None
     """The width of a block's MLP. Default: four times `hidden_size`."""
-    activation: Literal["silu", "gelu", "relu"] | None = None
+    activation: Literal["silu", "gelu", "gelu_new", "relu", "relu2", "leaky_relu", "mish"] | None = None
     """Default: `silu` for Llama, `gelu` for GPT-2."""
     aggregation: Literal["gated", "sum"] | None = None
     """How a row's embeddings become one. Default: `gated`, with a learned vector for each slot."""
