@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,8 @@ def run_verb(verb: str, recipe: Mapping[str, Any], folder: Path, *overrides: str
 
 def worker_memory(recipe: Path, measured: Measured, *overrides: str) -> dict[str, float]:
     """What `check` expects a worker to need, and what one took."""
-    estimate = sum(raytune_vlm.check(recipe, overrides)["memory"]["bytes"].values())
+    with redirect_stdout(sys.stderr):
+        estimate = sum(raytune_vlm.check(recipe, overrides)["memory"]["bytes"].values())
     return {"estimated_worker_gb": estimate / 1e9, "worker_gb": measured.worker_gb}
 
 

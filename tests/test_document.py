@@ -354,6 +354,12 @@ def test_a_run_is_scored_from_pixels_or_ocr_or_both_and_per_source(trained):
     assert scores["ned"] == approx((6 * scores["ned_0"] + 3 * scores["ned_captions"]) / 9)
 
 
+def test_the_page_reaches_the_language_model_through_either_encoder(trained):
+    recipe = trained_recipe(trained("llama").folder)[0]
+    both, *alone = (scores_of(recipe, f"document.inputs={shown}")["loss"] for shown in ("both", "pixels", "ocr"))
+    assert all(abs(loss - both) > 1e-4 for loss in alone)
+
+
 def test_one_sources_score_can_choose_the_weights_and_a_checkpoint_repeats_it(setup):
     recipe = setup("frozen", "model.pretrained=false", "train.lr=3e-2", "eval.every=2")
     second = json.dumps(load_recipe(recipe).to_dict()["data"]["validation"][0] | {"name": "Own", "tasks": "caption"})

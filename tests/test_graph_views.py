@@ -107,6 +107,7 @@ def test_a_molecule_is_illustrated_with_its_elements(tmp_path):
         "C",
         "O",
     ]
+    assert ready.task.illustrate(samples_of(ready)[0], {}).figures[0].caption.endswith("the probability of 1.")
     table = molecules.rdkit().GetPeriodicTable()
     assert all(molecules.element(number - 1) == table.GetElementSymbol(number) for number in range(1, 113))
 

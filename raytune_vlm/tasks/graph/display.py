@@ -99,5 +99,7 @@ def illustrate(collator: Collator, sample: Sample, prediction: Mapping[str, Any]
         if collator.labels.kind == "single" and prediction["target"]:
             wrong = [at for at, target in enumerate(prediction["target"]) if target not in (None, guesses[at])]
             caption += f" {len(wrong)} wrong, marked."
+    elif collator.labels and collator.labels.binary:
+        caption += f" The prediction is the probability of {collator.labels.classes[1]!r}."
     marks = [*drawing.edges(arrows=True), *drawing.nodes(labels, visit.targets, wrong)]
     return View([Figure(marks=marks, caption=caption)])
