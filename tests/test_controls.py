@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -127,6 +130,19 @@ def test_quantisation(recipe, overrides, kind, nested):
     assert run.loop.task.footprint().quantised == sum(one.in_features * one.out_features for one in held)
     assert type(net.model.connector.modality_projection.proj) is torch.nn.Linear
     assert run.result["after"]["loss"] < run.result["before"]["loss"] - 0.05
+
+
+def test_bitsandbytes_fetches_no_code():
+    """It tries to on a CPU with AVX-512 BF16; the second call asks for the same kernel on any CPU."""
+    program = """
+import os, sys
+sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect") and os._exit(3))
+import raytune_vlm.models, bitsandbytes, kernels
+print(kernels.has_kernel("kernels-community/quantization-bitsandbytes", version=1))
+"""
+    fresh = {name: value for name, value in os.environ.items() if name != "LOCAL_KERNELS"}
+    done = subprocess.run([sys.executable, "-c", program], env=fresh, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
 
 
 def test_8_bit_adamw_keeps_8_bit_state_and_resumes(recipe_for):

@@ -36,9 +36,8 @@ def test_a_screenshot_has_its_box_its_click_and_its_dropped_tokens(recipe_for, v
     assert page.locator(".box title").text_content() == HOSTILE
     dropped = int(re.search(r"dropped: (\d+)", page.inner_text(".sample p"))[1])
     assert page.locator(".dropped").get_attribute("d").count("z") == dropped > 0
-    assert all(
-        -0.01 <= share <= 1.01 for name in (".dropped", ".borders") for share in shares(page.locator(name), picture)
-    )
+    assert all(-0.01 <= share <= 1.01 for share in shares(page.locator(".dropped"), picture))
+    assert shares(page.locator(".borders"), picture) == approx([1 / 4, 1 / 3, 3 / 4, 1], abs=0.05)  # with its stroke
     page = visit(reported(recipe).folder / "report.html")
     assert shares(page.locator(".box.target path"), page.locator(".picture > svg")) == approx(BOX, abs=0.02)
     assert page.locator(".card .passage").first.inner_text() == HOSTILE

@@ -1,1 +1,9 @@
 """Loading, adapting, running and saving transformers models."""
+
+import logging
+import os
+
+# On a CPU with AVX-512 BF16, importing bitsandbytes, as PEFT does, fetches code from the model hub and runs it. Named as
+# a local kernel that is not there, it is left alone with a warning; `loading` never uses the layout that it serves.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -90,7 +90,7 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
             llm_int8_skip_modules=_never_quantised(towers),
         )
     try:
-        return _auto_class(files).from_pretrained(
+        model = _auto_class(files).from_pretrained(
             files.folder(weights=True),
             dtype=DTYPES[precision],
             attn_implementation={"auto": None, "flash": "sdpa"}.get(settings.attention, settings.attention),
@@ -100,3 +100,8 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
         )
     except UnpicklingError:
         raise UserError(f"model.name: the weights of {files.name} hold more than tensors, and are not loaded") from None
+    for module in model.modules():
+        # Evaluating would otherwise repack 4-bit weights for good, into a rounded layout that has no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
