@@ -26,7 +26,7 @@ data:
 gui:
   image_position: first
   prompts: {locate: ["Give [x, y] of this button:"], point: ""}
-train: {epochs: 3, global_batch_size: 4, lr: 7e-4}
+train: {epochs: 1, global_batch_size: 4, lr: 7e-4}
 eval: {max_new_tokens: 14, every: 1000} # only before and after
 output: run
 """
