@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from pathlib import Path
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # DeepSpeed and `export` collect garbage, and would walk all the imports each time
 
 
 def pytest_runtest_setup(item):
