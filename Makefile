@@ -7,6 +7,7 @@ READY := .venv/.installed
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
+	@echo "Installing into .venv. The first time takes several minutes, with no output."
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
