@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-gpu lint check-manifests benchmark
+.PHONY: install demo test test-cluster test-gpu lint check-manifests benchmark
 
 install: $(READY)
 
@@ -16,7 +16,10 @@ demo: $(READY)
 	$(BIN)/raytune-vlm demo
 
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu' -n 2 --dist loadgroup
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu and not cluster' -n 2 --dist loadgroup
+
+test-cluster: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m cluster
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -35,6 +35,9 @@ ON_GPU = torch.cuda.is_available()  # `make test` hides any GPU; `make test-gpu`
 class Laptop(Runtime):
     """Knows its device without starting Ray."""
 
+    def start(self):
+        raise AssertionError("this test is to run without Ray; nothing would stop an instance started here")
+
     def device(self):
         return "gpu" if self.scale.device == "gpu" else "cpu"
 
@@ -48,7 +51,7 @@ def device_of(ready):
 
 def ready_for(recipe, *overrides, sink=lambda event: None):
     loaded = load_recipe(recipe, overrides)
-    ready = Preparation(loaded, Laptop(loaded.scale), sink, use_ray=False)
+    ready = Preparation(loaded, Laptop(loaded.scale), sink, use_ray=False, most_without_ray=sys.maxsize)
     ready.read()
     return ready
 

@@ -22,7 +22,7 @@ from tests import services
 from tests.harness import ROOT, finish, fit
 from tests.pausing import Pauses
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.cluster]
 # Two nodes on one machine unpack a job's files into the same folder, the second deleting it under a running driver.
 UNPACK_EVERYWHERE = (
     "import ray; ray.init(); task = ray.remote(lambda: 0); "

@@ -41,6 +41,7 @@ class Preparation:
     faults: list[str] = field(default_factory=list)
     reading_seconds: float = 0.0
     encoding_seconds: float = 0.0
+    most_without_ray: int = 8  # more units than this are worth starting Ray for, whatever `use_ray` says
 
     def __post_init__(self) -> None:
         recipe, device = self.recipe, self.runtime.device()
@@ -82,7 +83,7 @@ class Preparation:
             plan_readings(self.task, source, data.cache, labelled or split == "train") for split, source in sources
         ]
         stale = {one.key: one for readings in planned for one in readings if not one.is_current()}
-        if stale and (self.use_ray or len(stale) > 8):
+        if stale and (self.use_ray or len(stale) > self.most_without_ray):
             from raytune_vlm.jobs.pipelines import build_shards
 
             build_shards(self.runtime, list(stale.values()), self.sink)
