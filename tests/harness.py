@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 import yaml
@@ -193,6 +196,23 @@ def finish(process, status=0, timeout=300):
 
 def command(*arguments, status=0, **options):
     return finish(start_command(*arguments, **options), status)
+
+
+def running(processes):
+    """The command lines of those that have not ended."""
+    found = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found[process.pid] = " ".join(process.cmdline())
+    return found
+
+
+def assert_ends(processes):
+    deadline = time.monotonic() + 30  # left to themselves, Ray's agents would take a minute
+    while left := running(processes):
+        assert time.monotonic() < deadline, f"still running: {left}"
+        time.sleep(0.1)
 
 
 if __name__ == "__main__":

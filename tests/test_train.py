@@ -14,23 +14,12 @@ from mlflow import MlflowClient
 from pytest import approx
 
 from tests import tiny
-from tests.harness import command, finish, fit, read_run, start_command, write_recipe
+from tests.harness import assert_ends, command, finish, fit, read_run, start_command, write_recipe
 from tests.oracle import Oracle
 from tests.pausing import Pauses
 from tests.test_guarantees import assert_matches
 
 pytestmark = pytest.mark.ray
-
-
-def assert_ends(processes, killed=False):
-    for process in processes if killed else ():
-        with suppress(psutil.Error):
-            if "Agent" in " ".join(process.cmdline()):  # Ray's two agents take a minute to see that their node is gone
-                process.kill()
-    _, alive = psutil.wait_procs(processes, timeout=20)
-    for process in alive:
-        with suppress(psutil.NoSuchProcess):
-            assert process.status() == psutil.STATUS_ZOMBIE
 
 
 def sockets_of(process):
@@ -143,7 +132,7 @@ def test_kills_mid_epoch_and_during_a_save_change_nothing(recipe, tmp_path):
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         output = finish(process, status=-9)
-        assert_ends(family, killed=True)
+        assert_ends(family)
         assert place != "step-11" or output.count("Restarting") == 2
         process = start_command(*arguments)
     assert "Resuming from step 12" in finish(process)

@@ -11,10 +11,9 @@ from raytune_vlm import UserError, load_recipe
 from raytune_vlm.jobs.sweep import Sweep
 from raytune_vlm.search import TuneSettings
 from raytune_vlm.training.journal import read_metrics
-from tests.harness import command, finish, fit, read_run, ready_for, start_command, write_recipe
+from tests.harness import assert_ends, command, finish, fit, read_run, ready_for, start_command, write_recipe
 from tests.pausing import Pauses
 from tests.services import wait_until
-from tests.test_train import assert_ends
 
 SPACE = {
     "a": {"choice": [[1], [2]]},
@@ -82,7 +81,7 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     assert "trial-0001: failed: the loss or its gradient is not finite" in finish(process, status=-9)
-    assert_ends(family, killed=True)
+    assert_ends(family)
     first = (out / "trials/trial-0000/metrics.jsonl").read_text()
     output = command(*arguments)
     assert "trial-0000: " not in output and (out / "trials/trial-0000/metrics.jsonl").read_text() == first

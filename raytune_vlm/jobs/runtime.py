@@ -9,13 +9,14 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from raytune_vlm.errors import UserError
+from raytune_vlm.jobs import reaper
 from raytune_vlm.jobs.sharing import require_shared
 from raytune_vlm.models.settings import Device
 from raytune_vlm.training.settings import ScaleSettings
@@ -100,6 +101,8 @@ class Runtime:
     def start(self) -> None:
         if self.started:
             return
+        if self.local:  # also where the caller has no `with` block, so that no private instance reports its usage
+            self._stack.enter_context(environment(OFFLINE_RAY))
         import ray
 
         variables = {name: os.environ.get(name, value) for name, value in _WORKER_DEFAULTS.items()}
@@ -135,7 +138,9 @@ class Runtime:
                 runtime_env={"env_vars": variables},
                 **logs,
             )
-        self._stack.callback(_shut_down, set(psutil.Process().children()) - earlier)
+        daemons = set(psutil.Process().children()) - earlier
+        self._stack.enter_context(reaper.watched(daemons, scratch))
+        self._stack.callback(_shut_down, daemons)
 
     def scaled(self, scale: ScaleSettings) -> "Runtime":
         """The same Ray, for a trial with a scale of its own."""
@@ -202,18 +207,13 @@ def gpu_has_bf16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def _shut_down(started: set[psutil.Process]) -> None:
+def _shut_down(daemons: set[psutil.Process]) -> None:
     """A worker that is already exiting when Ray stops can hang for good, so end what is left of our own instance."""
     import ray
 
-    family = []
-    for process in started:
-        with suppress(psutil.NoSuchProcess):
-            family += process.children(recursive=True)
+    family = reaper.family_of(daemons)
     ray.shutdown()
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    reaper.end(family)
 
 
 def _autoscales() -> bool:
