@@ -53,8 +53,10 @@ def watched(daemons: set[psutil.Process], scratch: str) -> Iterator[None]:
 def _watch(scratch: str, driver: int, *daemons: int) -> None:
     """An orphan no longer shows whose it was, so the family is noted while the driver lives."""
     family = {process for process in psutil.process_iter() if process.pid in daemons}
+    seen: list[int] = []
     while os.getppid() == driver:
-        family = family_of(family)
+        if (ids := psutil.pids()) != seen:  # listing them is far cheaper than asking each for its parent
+            seen, family = ids, family_of(family)
         time.sleep(1)
     end(family_of(family))
     shutil.rmtree(scratch, ignore_errors=True)
