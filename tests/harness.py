@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,6 +29,7 @@ from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import read_metrics
+from tests.services import wait_until
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()  # `make test` hides any GPU; `make test-gpu` does not
@@ -209,10 +209,11 @@ def running(processes):
 
 
 def assert_ends(processes):
-    deadline = time.monotonic() + 30  # left to themselves, Ray's agents would take a minute
-    while left := running(processes):
-        assert time.monotonic() < deadline, f"still running: {left}"
-        time.sleep(0.1)
+    try:
+        wait_until(lambda: not running(processes), "the processes to end", 20)  # unaided, Ray's agents take a minute
+    except AssertionError as error:
+        error.add_note(f"still running: {running(processes)}")
+        raise
 
 
 if __name__ == "__main__":

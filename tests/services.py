@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import psutil
 
+from raytune_vlm.jobs import reaper
 from raytune_vlm.jobs.runtime import OFFLINE_RAY, private_home
 
 # The `ray` command. The variable that keeps nodes on 127.0.0.1 also makes it refuse a second node, and without the
@@ -50,10 +51,7 @@ class Service:
     def stop(self):
         """Only the process that was started, and its descendants."""
         with suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self.process.pid)
-            for process in [root, *root.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            reaper.end(reaper.family_of({psutil.Process(self.process.pid)}))
         self.process.wait()
 
 
