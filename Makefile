@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-cluster test-gpu lint check-manifests benchmark
+.PHONY: install demo test test-fast test-cluster test-gpu lint check-manifests benchmark
 
 install: $(READY)
 
@@ -17,6 +17,9 @@ demo: $(READY)
 
 test: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu and not cluster' -n 2 --dist loadgroup
+
+test-fast: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not (gpu or ray or slow)' -n 2
 
 test-cluster: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m cluster
@@ -34,7 +37,7 @@ lint: $(READY)
 	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge kubernetes-server kubernetes-client etcd
 
 check-manifests: $(READY) .tools/kube
-	KUBE_TOOLS=$(CURDIR)/.tools/kube/bin $(BIN)/pytest tests/test_manifests.py
+	KUBE_TOOLS=$(CURDIR)/.tools/kube/bin $(BIN)/pytest tests/jobs/verbs/test_manifests.py
 
 benchmark: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[benchmark]'

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import describe_machine, report, run, run_verb, steps_of
 from benchmarks.workloads import WORKLOADS
-from raytune_vlm.jobs.runtime import ALLOCATOR
+from raytune_vlm.jobs.ray.runtime import ALLOCATOR
 
 EPOCHS = {"vqa-rad": [3], "chartqa": [3, 1], "alpaca": [3]}
 TRIED = {"vqa-rad": ["micro-2", "micro-4"], "chartqa": ["micro-2", "micro-4"], "alpaca": ["micro-1", "by-length-4"]}

@@ -23,6 +23,7 @@ from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import SampleSet, ShardImages
 from raytune_vlm.models.loading import DTYPES
 from raytune_vlm.recipe import load_recipe
+from raytune_vlm.tasks.features import FeatureWriter
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Placement
 from raytune_vlm.tasks.reading import collect, plan_readings, run_here
@@ -130,17 +131,16 @@ def ours(recipe: Any) -> dict[str, float]:
     task, placement = recipe.make_task(), Placement(DEVICE, PRECISION)
     run_here(readings := plan_readings(task, recipe.data.train[0], recipe.data.cache))
     shards = collect(readings).samples.shards
-    store, encode = FeatureStore(recipe.data.cache + "/features"), task.build_encoder(placement)
+    writer = FeatureWriter(task, placement, store := FeatureStore(recipe.data.cache + "/features"))
     stored = [ShardImages(shard.uri) for shard in shards]
     pixels = {key: task.pixels(images.read(key)) for images in stored for key in images.keys}
     keys = list(pixels)
 
     def encode_all() -> None:
         for some in (keys[at : at + 4] for at in range(0, len(keys), 4)):
-            for key, features in zip(some, encode([pixels[key] for key in some]), strict=True):
-                store.put(key, features)
+            writer.write({key: pixels[key] for key in some})
 
-    encode([pixels[key] for key in keys[:4]])
+    writer.encode([pixels[key] for key in keys[:4]])
     encoding = timed(encode_all)
     plan = make_plan(recipe.train, recipe.data.train, [SampleSet(shards, store.folder)])
     model = task.build(placement).to(DEVICE).train()

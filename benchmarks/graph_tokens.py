@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.measure import describe_machine, report
 from raytune_vlm.data.shards import read_rows
 from raytune_vlm.tasks.graph.graph import Graph, from_columns
-from raytune_vlm.tasks.graph.walks import eulerise
+from raytune_vlm.tasks.graph.tokenising.walks import eulerise
 from tests.harness import ready_for
 
 SETS = {"ogbg_molbace": "ogb", "PROTEINS": "tu"}

@@ -54,7 +54,8 @@ def step_seconds(recipe: dict[str, Any], variants: dict[str, list[str]]) -> dict
             for key in images.keys:
                 pixels = ready.task.pixels(images.read(key))
                 tower += timed(lambda: store.put(key, encode([pixels])[0]))  # noqa: B023
-        ready.sets["train"] = [replace(one, features=store.folder) for one in ready.sets["train"]]
+        cached = [replace(one, features=store.folder) for one in ready.sets["train"]]
+        ready.splits = replace(ready.splits, sets={**ready.sets, "train": cached})
         runs[name] = ready.task.build(placement).to(DEVICE).train(), gui_data.steps_of(ready, training=True)
     seconds = dict.fromkeys(variants, 0.0)
     for at in [0, *range(len(images.keys))]:

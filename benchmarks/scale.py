@@ -14,8 +14,8 @@ import pyarrow.json
 import pyarrow.parquet
 
 from benchmarks.measure import report, run
-from raytune_vlm.jobs.prepare import Preparation
-from raytune_vlm.jobs.runtime import Runtime
+from raytune_vlm.jobs.prepare.splits import read_splits, training_plan
+from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.steps import StepMaker
 
@@ -24,7 +24,7 @@ BATCH_SIZE = 256
 
 def measure(file: Path, model: str, stream: bool) -> dict[str, float]:
     """Runs in a process of its own, which is the driver."""
-    from raytune_vlm.jobs.pipelines import stream_steps
+    from raytune_vlm.jobs.ray.datasets import stream_steps
 
     data = {"train": [{"path": str(file), "format": "pairs"}], "cache": f"{file}.cache"}
     recipe = load_recipe({"model": {"name": model}, "data": data, "train": {"global_batch_size": BATCH_SIZE}})
@@ -37,19 +37,20 @@ def measure(file: Path, model: str, stream: bool) -> dict[str, float]:
     with Runtime(recipe.scale) as runtime:
         runtime.start()
         threading.Thread(target=watch).start()
-        started, ready = time.perf_counter(), Preparation(recipe, runtime, lambda event: None)
-        ready.read()
+        started, task = time.perf_counter(), recipe.make_task()
+        splits = read_splits(task, recipe.data, runtime, lambda event: None)
         done.set()
         figures = {"prepare_seconds": time.perf_counter() - started, "driver_peak_mb": max(memory) / 1e6}
         if not stream:
             return figures
-        steps, started = ready.plan().steps, time.perf_counter()
+        plan = training_plan(recipe, task, splits)
+        steps, started = plan.steps, time.perf_counter()
 
         def read(first: int, last: int) -> int:
-            maker = StepMaker(ready.task, ready.plan(), 0, 1, 4096, training=True)
+            maker = StepMaker(task, plan, 0, 1, 4096, training=True)
             return sum(len(step.samples) for step in stream_steps(maker, range(first, last + 1), loaders=2))
 
-        if read(1, steps) != ready.counts()["train"]:
+        if read(1, steps) != splits.counts()["train"]:
             sys.exit("the stream lost or repeated samples")
         figures["stream_seconds"] = time.perf_counter() - started
         for name, first in (("0", 1), ("90", int(0.9 * steps))):

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.against_trl import TRIED, peer_rates
 from benchmarks.measure import report, run_verb
 from benchmarks.workloads import WORKLOADS
-from raytune_vlm.jobs.runtime import cores
+from raytune_vlm.jobs.ray.runtime import cores
 
 TRIALS, EPOCHS = 6, 2
 SPACE = {"train.lr": {"loguniform": [2e-5, 2e-3]}, "lora.rank": {"choice": [4, 8, 16]}}

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import Field, ValidationError, create_model, model_validator
@@ -14,22 +14,28 @@ from raytune_vlm import storage
 from raytune_vlm.data.settings import DataSettings, Source
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import UserError
-from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
+from raytune_vlm.models.settings import Device, FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.search import TuneSettings
-from raytune_vlm.settings import Location, Settings, apply_overrides, assign, explain, flatten, parse_yaml, suggest
+from raytune_vlm.settings import (
+    NO_RESULT,
+    PATH,
+    Location,
+    Settings,
+    apply_overrides,
+    assign,
+    explain,
+    flatten,
+    parse_yaml,
+    suggest,
+)
 from raytune_vlm.tasks.protocol import Direction, Task
 from raytune_vlm.tasks.registry import TASKS, find_task
-from raytune_vlm.training.layout import implied_settings
+from raytune_vlm.training.layout import Layout, implied_settings, settle
 from raytune_vlm.training.schedule import shares_of
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
 
 _SECRET = re.compile(r"(^|_)(token|password|secret|api_key)$", re.IGNORECASE)
-_PATH = re.compile(r"output|data\.cache|model\.(name|init_from|vision|llm)|data\.\w+\.\d+\.(path|images|ocr)")
-_REPORTING = r"tracking|train\.part_norms|eval\.(train_samples|show|keep_predictions)"
-_NOT_IDENTITY = re.compile(
-    rf"({_PATH.pattern}|{_REPORTING}|scale|model\.revision|tune\.(trials|concurrency|time_limit))(\.|$)"
-)
 
 
 class Recipe(Settings):
@@ -42,11 +48,11 @@ class Recipe(Settings):
     data: DataSettings[Source]
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
-    fast: FastSettings = FastSettings()
-    scale: ScaleSettings = ScaleSettings()
+    fast: Annotated[FastSettings, NO_RESULT] = FastSettings()
+    scale: Annotated[ScaleSettings, NO_RESULT] = ScaleSettings()
     tune: TuneSettings = TuneSettings()
-    tracking: TrackingSettings = TrackingSettings()
-    output: Location = Field("runs/run", validate_default=True)
+    tracking: Annotated[TrackingSettings, NO_RESULT] = TrackingSettings()
+    output: Annotated[Location, PATH] = Field("runs/run", validate_default=True)
     """The run's folder. Default: `runs/` and the recipe's name, in the working directory."""
 
     @model_validator(mode="after")
@@ -91,6 +97,9 @@ class Recipe(Settings):
             task.metrics = {**task.metrics, **more}
         return task
 
+    def layout(self, device: Device, has_bf16: bool = True) -> Layout:
+        return settle(self.train, self.scale, self.model, self.fast, device, has_bf16)
+
     def with_params(self, params: Mapping[str, Any]) -> "Recipe":
         """A trial's recipe: these dotted keys set, and nothing left to search."""
         tree = {**self.to_dict(), "tune": {}}
@@ -102,10 +111,16 @@ class Recipe(Settings):
         """A recipe for each value listed in the search space."""
         return [self.with_params({key: value}) for key, values in self.tune.space.items() for value in values.listed]
 
+    def with_revision(self, commit: str | None) -> "Recipe":
+        """Pinned to a hub commit, unless a sweep varies the model."""
+        if not commit or self.tune.space.keys() & {"model", "model.name", "model.revision"}:
+            return self
+        return self.model_copy(update={"model": self.model.model_copy(update={"revision": commit})})
+
     def paths(self) -> dict[str, str]:
         """Every file and folder that the recipe names, by dotted key."""
-        named = {key: value for key, value in flatten(self.to_dict()) if value and _PATH.fullmatch(key)}
-        return {key: path for key, path in named.items() if path.startswith("/") or "://" in path}
+        named = flatten(self.model_dump(include=self.declared(PATH)))
+        return {key: path for key, path in named if path and (path.startswith("/") or "://" in path)}
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -115,8 +130,12 @@ class Recipe(Settings):
 
     def identity(self, changed_only: bool = False, sweep: bool = False) -> dict[str, Any]:
         """The settings that decide the result of a run, or of a sweep, by dotted key."""
-        tree = self.model_dump(mode="json", exclude_defaults=changed_only, exclude=None if sweep else {"tune"})
-        return {key: value for key, value in flatten(tree) if not _NOT_IDENTITY.match(key)}
+        free = self.declared(NO_RESULT, PATH) | ({} if sweep else {"tune": True})
+        return dict(flatten(self.model_dump(mode="json", exclude_defaults=changed_only, exclude=free)))
+
+    def free_keys(self) -> list[str]:
+        """The dotted keys that `identity` leaves out. An earlier release may have stored some of them."""
+        return [key for key, _ in flatten(self.declared(NO_RESULT, PATH))]
 
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
@@ -167,7 +186,6 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
 
 def _with_checked_space(recipe: Recipe, tree: dict[str, Any], base: str) -> Recipe:
     """Try each listed value and each bound in its key. Listed paths come back absolute, like any other."""
-    recipe.direction(recipe.tune.metric, "tune.metric")
 
     def settled(key: str, value: Any) -> Any:
         changed = copy.deepcopy(tree)

@@ -3,11 +3,11 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raytune_vlm.settings import Settings
+from raytune_vlm.settings import NO_RESULT, Settings
 
 Params = dict[str, Any]
 _MAX_TRIALS = 10_000
@@ -60,7 +60,7 @@ class TuneSettings(Settings):
     """The validation metric to improve. Its direction is known."""
     search: Literal["random", "grid", "optuna"] = "random"
     """`grid` tries every combination of the lists; `optuna` learns from finished trials."""
-    trials: int | None = Field(None, ge=1, le=_MAX_TRIALS)
+    trials: Annotated[int | None, NO_RESULT] = Field(None, ge=1, le=_MAX_TRIALS)
     """Most trials. Default: one per point of the grid, or 8 without one. Raise it to extend a sweep."""
     scheduler: Literal["asha", "none"] = "asha"
     """`asha` stops a trial that is behind the others at the same evaluation."""
@@ -68,9 +68,9 @@ class TuneSettings(Settings):
     """Evaluations that a trial gets before ASHA may stop it."""
     reduction: float = Field(2, gt=1)
     """One trial in this many goes on at each of ASHA's rungs."""
-    concurrency: int | None = Field(None, ge=1)
+    concurrency: Annotated[int | None, NO_RESULT] = Field(None, ge=1)
     """Trials at once. Default: as many as fit on the cluster or the GPUs; on one machine's CPU, 1."""
-    time_limit: float | None = Field(None, gt=0)
+    time_limit: Annotated[float | None, NO_RESULT] = Field(None, gt=0)
     """Seconds after which running trials checkpoint and no more start."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Decides the drawn values."""

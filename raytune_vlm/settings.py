@@ -2,6 +2,7 @@
 
 import datetime
 import difflib
+import enum
 import hashlib
 import importlib
 import inspect
@@ -16,6 +17,17 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from raytune_vlm.errors import UserError
+
+
+class Effect(enum.Enum):
+    """What a setting declares of itself, as in `Annotated[int, NO_RESULT]`. By default it counts everywhere."""
+
+    NO_RESULT = "changes no result, so it may change on a resume"
+    PATH = "names a file or folder, whose content counts instead of its place"
+    NOT_IN_SHARDS = "changes the result but no row, so it does not key the shards"
+
+
+NO_RESULT, PATH, NOT_IN_SHARDS = Effect
 
 
 class Settings(BaseModel):
@@ -37,6 +49,22 @@ class Settings(BaseModel):
                 raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
         empty = [key for key, value in values.items() if value is None and cls.model_fields[key].default in ([], {})]
         return {key: value for key, value in values.items() if key not in empty}
+
+    def declared(self, *effects: Effect) -> dict[Any, Any]:
+        """The settings that declare one of these, here or in a base class, as `model_dump` takes a choice of keys."""
+        found: dict[Any, Any] = {}
+        bases = [base.model_fields for base in type(self).__mro__ if issubclass(base, Settings)]
+        for name, value in self:
+            if any(effect in fields[name].metadata for fields in bases if name in fields for effect in effects):
+                found[name] = True
+            elif isinstance(value, Settings):
+                found[name] = value.declared(*effects)
+            elif isinstance(value, list):
+                found[name] = {at: one.declared(*effects) for at, one in enumerate(value) if isinstance(one, Settings)}
+        return {name: inner for name, inner in found.items() if inner}
+
+    def for_shards(self) -> dict[str, Any]:
+        return self.model_dump(exclude=self.declared(NO_RESULT, NOT_IN_SHARDS))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

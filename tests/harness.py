@@ -15,15 +15,16 @@ import torch.distributed as dist
 import yaml
 from safetensors.torch import load_file
 
-from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.plan import Plan
-from raytune_vlm.data.shards import ShardImages
-from raytune_vlm.jobs.conduct import recorded
-from raytune_vlm.jobs.preparation import Preparation
-from raytune_vlm.jobs.runtime import Runtime, gpu_has_bf16
-from raytune_vlm.jobs.work import Work
+from raytune_vlm.events import NoteEvent
+from raytune_vlm.jobs.prepare.features import training_visits, with_features
+from raytune_vlm.jobs.prepare.splits import SPLITS, read_splits, training_plan
+from raytune_vlm.jobs.prepare.task import checked_task
+from raytune_vlm.jobs.ray.runtime import Runtime, gpu_has_bf16
+from raytune_vlm.jobs.run.lifecycle import begin, inputs_of, recorded, require_same_settings, training_spec
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.reporting.examples import Scored
+from raytune_vlm.tasks.features import FeatureWriter
 from raytune_vlm.tasks.protocol import Placement
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
@@ -48,33 +49,56 @@ class Laptop(Runtime):
         return gpu_has_bf16()
 
 
-def device_of(ready):
-    return torch.device("cuda:0" if ready.layout().device == "gpu" else "cpu")
+class Ready:
+    """A recipe after the product's stages of checking and reading."""
+
+    def __init__(self, recipe, sink, names=SPLITS, labelled=True):
+        self.recipe, self.sink, self.runtime = recipe, sink, Laptop(recipe.scale)
+        self.task = checked_task(recipe, self.runtime.device(), sink)
+        self.splits = read_splits(self.task, recipe.data, self.runtime, sink, names, labelled, sys.maxsize)
+        self.rejects, self.faults, self.counts = list(self.splits.rejects), list(self.splits.faults), self.splits.counts
+        self.device = torch.device("cuda:0" if self.runtime.device() == "gpu" else "cpu")
+
+    @property
+    def sets(self):
+        return self.splits.sets
+
+    def accept(self):
+        self.splits.accept(self.sink)
+
+    def plan(self):
+        return training_plan(self.recipe, self.task, self.splits)
+
+    def inputs(self):
+        return inputs_of(self.task, self.splits)
+
+    def layout(self):
+        return self.runtime.layout(self.recipe)
+
+    def require_same_run(self):
+        """As `train` does before it resumes."""
+        require_same_settings(self.recipe)
+        RunFolder(self.recipe.output).refuse_another("inputs", self.inputs(), self.inputs())
 
 
-def ready_for(recipe, *overrides, sink=lambda event: None):
-    loaded = load_recipe(recipe, overrides)
-    ready = Preparation(loaded, Laptop(loaded.scale), sink, use_ray=False, most_without_ray=sys.maxsize)
-    ready.read()
-    return ready
+def ready_for(recipe, *overrides, sink=lambda event: None, **options):
+    return Ready(load_recipe(recipe, overrides), sink, **options)
 
 
 def cache_features(ready):
-    if not any(shard.images for sets in ready.sets.values() for one in sets for shard in one.shards):
-        return
-    precision = ready.layout().precision
-    store = FeatureStore.of(ready.recipe.data.cache, ready.task.encoder_key(precision))
-    missing = [s for sets in ready.sets.values() for one in sets for s in one.shards if not store.covers(s)]
-    if missing and ready.recipe.fast.features and not ready.task.why_not_frozen():
-        encode = ready.task.build_encoder(Placement(device_of(ready), precision))
-        for shard in missing:
-            images = ShardImages(shard.uri)
-            for keys in (images.keys[at : at + 3] for at in range(0, len(images.keys), 3)):
-                pixels = [ready.task.pixels(images.read(key)) for key in keys]
-                for key, features in zip(keys, encode(pixels), strict=True):
-                    store.put(key, features)
-            store.mark_covered(shard)
-    ready.encode(ready.visits())
+    def here(runtime, task, precision, store, shards, sink):
+        writer = FeatureWriter(task, Placement(ready.device, precision), store)
+        for shard in shards:
+            writer.write_shard(shard)
+        return 0.0
+
+    visits = training_visits(ready.plan(), ready.recipe.eval, ready.splits)
+    ready.splits = with_features(ready.recipe, ready.task, ready.splits, visits, ready.runtime, ready.sink, here)
+
+
+def said(events):
+    """The notes and warnings among these events, a line each."""
+    return "\n".join(event.text for event in events if isinstance(event, NoteEvent))
 
 
 def join_group(folder, rank=0, world=1):
@@ -112,10 +136,9 @@ def make_loop(recipe, *overrides, events=None, **hooks):
     ready = ready_for(recipe, *overrides, sink=sink)
     ready.accept()
     cache_features(ready)
-    folder = RunFolder(ready.recipe.output)
     if dist.get_rank() == 0:
-        folder.begin(ready.recipe.identity(), ready.inputs(), ready.recipe.to_yaml())
-    return Work.of(ready).loop(device_of(ready), sink, **hooks)
+        begin(ready.recipe, ready.task, ready.splits)
+    return training_spec(ready.recipe, ready.task, ready.splits, ready.layout()).loop(ready.device, sink, **hooks)
 
 
 def fit(recipe, *overrides, **hooks):

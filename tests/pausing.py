@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from raytune_vlm import storage
-from raytune_vlm.tasks.chat.settings import ChatOptions
+from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.training.journal import Journal
 

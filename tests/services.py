@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import psutil
 
-from raytune_vlm.jobs import reaper
-from raytune_vlm.jobs.runtime import OFFLINE_RAY, private_home
+from raytune_vlm.jobs.ray import reaper
+from raytune_vlm.jobs.ray.runtime import OFFLINE_RAY, private_home
 
 # The `ray` command. The variable that keeps nodes on 127.0.0.1 also makes it refuse a second node, and without the
 # variable it swaps 127.0.0.1 for the machine's outside address. So allow the node, and pin the address.

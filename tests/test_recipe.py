@@ -106,8 +106,8 @@ def test_help_and_the_driver_import_nothing_heavy():
         )
 
     assert not {"pydantic", "pyarrow", "ray", "torch"} & loads("raytune_vlm.cli")
-    assert not {"deepspeed", "transformers"} & loads("raytune_vlm.jobs.train, raytune_vlm.jobs.trainer")
-    assert "torch" not in loads("raytune_vlm.jobs.pipelines, raytune_vlm.tasks.chat.task")
+    assert not {"deepspeed", "transformers"} & loads("raytune_vlm.jobs.verbs.train, raytune_vlm.jobs.ray.trainer")
+    assert "torch" not in loads("raytune_vlm.jobs.ray.datasets, raytune_vlm.tasks.chat.task")
 
 
 def test_a_folder_belongs_to_one_recipe(file, tmp_path):

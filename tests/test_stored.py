@@ -1,25 +1,80 @@
-"""What earlier releases stored still opens. Each folder in stored/ was written by the release that it is named for."""
+"""What earlier releases stored still opens. Each folder in stored/ is named for its format or its release."""
 
 import json
 import shutil
-from pathlib import Path
 
+import mlflow
 import pytest
 from pytest import approx
 
+import raytune_vlm
+from raytune_vlm import storage
+from raytune_vlm.jobs.run.saved import trained_recipe
 from raytune_vlm.recipe import load_recipe
+from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.chat.task import ChatTask
+from raytune_vlm.tasks.reading import Reading, plan_readings
 from raytune_vlm.training.folder import RunFolder
-from tests.harness import fit, ready_for
+from tests.harness import ROOT, fit, ready_for, said, scores_of
 
 
 @pytest.mark.usefixtures("recipe_for")
 def test_a_version_1_run_is_recognised_and_resumes_to_the_same_losses(tmp_path):
     """It stopped at step 2. Its shards are built anew, so the tokens, split and plan must all be as they were."""
-    folder = shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
+    folder = shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "v1")
     recipe, stored = load_recipe(folder / "recipe.yaml"), RunFolder(str(folder / "run"))
-    inputs = ready_for(recipe).inputs()
-    stored.refuse_another("settings", recipe.identity(), recipe.identity(changed_only=True))
-    stored.refuse_another("inputs", inputs, inputs)
+    ready_for(recipe).require_same_run()
     run = fit(recipe.to_dict(), f"output={stored.uri}")
-    assert any("Resuming from step 2" in event.get("text", "") for event in run.events)
+    assert "Resuming from step 2" in said(run.events)
     assert run.curve() == approx(json.loads((folder / "losses.json").read_text()), abs=1e-4)
+
+
+@pytest.fixture
+def released(recipe_for, tmp_path):
+    """Where this folder's files name its own place, they were given `/STORED` for it."""
+    root = shutil.copytree(ROOT / "tests/stored", tmp_path / "stored")
+    for file in (root / "9fc075d").rglob("*"):
+        if file.suffix in (".json", ".yaml"):
+            file.write_text(file.read_text().replace("/STORED", str(root)))
+    return root / "9fc075d", json.loads((root / "9fc075d/expected.json").read_text())
+
+
+def test_a_released_run_resumes_from_its_cache_with_other_fast_paths(released, monkeypatch):
+    folder, expected = released
+    recipe = load_recipe(folder / "interrupted/recipe.yaml", ["train.checkpoint_every=1", "fast.shared_prefix=false"])
+    for split in ("train", "validation"):  # a manifest is named by its file's place, and holds the images' times
+        (reading,) = plan_readings(recipe.make_task(), getattr(recipe.data, split)[0], recipe.data.cache)
+        entry = json.loads((folder / f"cache/shards-v1/manifests/{split}.json").read_text())
+        entry["files"] = dict(zip(entry["files"], storage.stamps(list(entry["files"])), strict=True))
+        name = fingerprint(expected["reader_key"], reading.unit.file, reading.unit.first, reading.unit.digest)
+        (folder / f"cache/shards-v1/manifests/{name}.json").write_text(json.dumps(entry))
+    monkeypatch.delattr(Reading, "run")
+    monkeypatch.setattr(ChatTask, "build_encoder", None)
+    ready_for(recipe).require_same_run()
+    run = fit(recipe.to_dict(), f"output={recipe.output}")
+    assert "Resuming from step 1" in said(run.events) and run.curve() == approx(expected["losses"], abs=1e-4)
+    assert all(one.features for sets in run.loop.splits.values() for one in sets)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "overrides"),
+    [
+        ("gui", "gui-v1/recipe.yaml", ["gui.selection={}"]),
+        ("graph", "graph-v1/graphs.yaml", []),
+        ("cream", "document-v1/recipe.yaml", []),
+    ],
+)
+def test_the_other_tasks_find_their_released_shards(released, name, file, overrides):
+    folder, expected = released
+    recipe = load_recipe(folder.parent / file, overrides)
+    source = (recipe.data.train or recipe.data.validation)[0]
+    assert [recipe.make_task().reader_key(source), sorted(source.for_shards())] == expected["reader_keys"][name]
+
+
+def test_a_released_adapter_on_a_released_full_run_scores_exports_and_loads_in_mlflow(released, tmp_path):
+    folder, expected = released
+    assert scores_of(trained_recipe(folder / "lora")[0]) == approx(expected["after"], abs=1e-4)
+    assert raytune_vlm.export(folder / "lora", tmp_path / "merged", merge=True) < 1e-3
+    record = json.loads((folder / "text/validation.jsonl").read_text().splitlines()[0])
+    model = mlflow.pyfunc.load_model(str(folder / "mlflow-model"))
+    assert model.predict([{"prompt": record["messages"][0]["content"][0]["text"]}]) == expected["predictions"][:1]

@@ -1,6 +1,6 @@
 """A chat format: each entry of a glossary is asked both ways."""
 
-from raytune_vlm.tasks.chat.conversation import Conversation, Fields, Text, Turn
+from raytune_vlm.lm.conversation import Conversation, Fields, Text, Turn
 
 
 def read(fields: Fields) -> list[Conversation]:

@@ -11,6 +11,7 @@ from typing import Any
 from raytune_vlm.data.tables import field_name, worded
 from raytune_vlm.errors import RecordError
 
+IMAGE = ("image", "images", "image_name", "image_path", "imgname")
 _QUOTED = r"'(?:\\.|[^'\\])*'" + r'|"(?:\\.|[^"\\])*"'
 
 
@@ -22,6 +23,12 @@ def as_text(value: Any) -> str:
         return "\n".join(map(as_text, value))
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | bool) else str(value)
     return text.replace("\r\n", "\n")
+
+
+def check_characters(text: str) -> None:
+    """JSON can spell half of a surrogate pair, which neither a tokenizer nor Parquet takes."""
+    if re.search("[\ud800-\udfff]", text):
+        raise RecordError("its text holds half of a UTF-16 surrogate pair, which is not a character")
 
 
 def as_flag(value: Any, name: str) -> bool | None:

@@ -33,7 +33,7 @@ class Draw(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Course:
+class PhasePlan:
     """One phase's way through the data."""
 
     quotas: tuple[int, ...]  # samples an epoch takes from each source
@@ -48,6 +48,9 @@ class Course:
         return -(-sum(self.quotas) // self.batch_size)
 
 
+Course = PhasePlan  # its name in earlier releases
+
+
 def apportion(total: int, weights: Sequence[float]) -> tuple[int, ...]:
     """Whole numbers in proportion to the weights that add up to `total`."""
     bounds = np.rint(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
@@ -55,15 +58,15 @@ def apportion(total: int, weights: Sequence[float]) -> tuple[int, ...]:
 
 
 class Plan:
-    def __init__(self, sets: Sequence[SampleSet], courses: Sequence[Course], seed: int) -> None:
-        self.sets, self.courses, self.seed = list(sets), list(courses), seed
-        self._starts = [0, *itertools.accumulate(course.steps for course in courses)]
+    def __init__(self, sets: Sequence[SampleSet], phases: Sequence[PhasePlan], seed: int) -> None:
+        self.sets, self.phases, self.seed = list(sets), list(phases), seed
+        self._starts = [0, *itertools.accumulate(one.steps for one in phases)]
         self.steps = self._starts[-1]
         self._windows = functools.lru_cache(2 * len(sets))(self._cut_windows)
         self._order = functools.lru_cache(2 * len(sets))(self._order_window)
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Plan, (self.sets, self.courses, self.seed)
+        return Plan, (self.sets, self.phases, self.seed)
 
     @classmethod
     def once(cls, sets: Sequence[SampleSet], batch_size: int, limit: float | None = None) -> "Plan":
@@ -73,7 +76,7 @@ class Plan:
             limit = math.ceil(round(limit * sum(counts), 6))
         quotas = apportion(limit, counts) if limit and limit < sum(counts) else counts
         steps = -(-sum(quotas) // batch_size)
-        return cls(sets, [Course(quotas, batch_size, steps, batch_size, shuffle=quotas != counts)], 0)
+        return cls(sets, [PhasePlan(quotas, batch_size, steps, batch_size, shuffle=quotas != counts)], 0)
 
     def locate(self, step: int) -> tuple[int, int]:
         """The phase of a step (from 1), and how many of that phase's steps come before it."""
@@ -83,21 +86,21 @@ class Plan:
     def ends_epoch(self, step: int, every: int = 1) -> bool:
         """Whether a step ends its phase, or a multiple of `every` epochs in it."""
         phase, done = self.locate(step)
-        return (done + 1) % (every * self.courses[phase].epoch_steps) == 0 or done + 1 == self.courses[phase].steps
+        return (done + 1) % (every * self.phases[phase].epoch_steps) == 0 or done + 1 == self.phases[phase].steps
 
     def passes(self, source: int) -> float:
         """How many times, on average, the whole plan visits each sample of a source."""
-        drawn = sum(course.quotas[source] * course.steps / course.epoch_steps for course in self.courses)
+        drawn = sum(one.quotas[source] * one.steps / one.epoch_steps for one in self.phases)
         return drawn / max(self.sets[source].count, 1)
 
     def draws(self, step: int) -> list[Draw]:
         phase, done = self.locate(step)
-        course = self.courses[phase]
-        epoch, within = divmod(done, course.epoch_steps)
-        left = sum(course.quotas)
-        low, high = within * course.batch_size, min((within + 1) * course.batch_size, left)
+        planned = self.phases[phase]
+        epoch, within = divmod(done, planned.epoch_steps)
+        left = sum(planned.quotas)
+        low, high = within * planned.batch_size, min((within + 1) * planned.batch_size, left)
         draws: list[Draw] = []
-        for source, quota in enumerate(course.quotas):
+        for source, quota in enumerate(planned.quotas):
             if quota:  # each source is spread evenly over the places that earlier sources left free
                 start, stop = low * quota // left, high * quota // left
                 draws += [self._draw(phase, source, epoch * quota + visit) for visit in range(start, stop)]
@@ -114,14 +117,14 @@ class Plan:
     def _cut_windows(self, phase: int, source: int, lap: int) -> tuple[list[list[int]], list[int]]:
         shards = self.sets[source].shards
         order = list(range(len(shards)))
-        if self.courses[phase].shuffle:
+        if self.phases[phase].shuffle:
             np.random.RandomState([self.seed, phase, source, lap, 0]).shuffle(order)
         windows = [order[at : at + WINDOW_SHARDS] for at in range(0, len(order), WINDOW_SHARDS)]
         return windows, [0, *itertools.accumulate(sum(shards[at].count for at in window) for window in windows)]
 
     def _order_window(self, phase: int, source: int, lap: int, window: int) -> np.ndarray:
         """[samples, (shard, row, group, size, shared)] in the order they are drawn."""
-        course = self.courses[phase]
+        planned = self.phases[phase]
         windows, starts = self._windows(phase, source, lap)
         parts = []
         for at in windows[window]:
@@ -130,18 +133,18 @@ class Plan:
             parts.append(np.stack([np.full(len(rows), at), rows, *(c.to_numpy()[rows] for c in table.columns)], 1))
         index = np.concatenate(parts)
         rng = np.random.RandomState([self.seed, phase, source, lap, window + 1])
-        if course.shuffle:
+        if planned.shuffle:
             count = len(index)
-            index = index[rng.randint(count, size=count) if course.replacement else rng.permutation(count)]
+            index = index[rng.randint(count, size=count) if planned.replacement else rng.permutation(count)]
         members: dict[int, list[int]] = {}
         for place, group in enumerate(index[:, 2].tolist()):
             members.setdefault(group, []).append(place)
-        size = min(course.group_size, course.batch_size)
+        size = min(planned.group_size, planned.batch_size)
         groups = [places[at : at + size] for places in members.values() for at in range(0, len(places), size)]
-        if course.shuffle:
+        if planned.shuffle:
             rng.shuffle(groups)
-            if len(groups) < len(index) and np.count_nonzero(course.quotas) == 1:
-                groups = _fit_to_steps(groups, course.batch_size, starts[window])
+            if len(groups) < len(index) and np.count_nonzero(planned.quotas) == 1:
+                groups = _fit_to_steps(groups, planned.batch_size, starts[window])
         return index[list(itertools.chain.from_iterable(groups))]
 
 

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import varlen
 from transformers import AttentionInterface
+
+from raytune_vlm.models.tensors import upload
 
 NAME = "raytune_vlm_paths"
 _MERGE_BELOW, _CUT_AT = 160, 512  # queries in a block: short chains share one, long ones are cut
-
-
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """To the device without making the host wait."""
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _attend(q: Any, k: Any, v: Any, mask: Any, scale: float, dropout: float, eager: bool) -> torch.Tensor:
@@ -84,7 +81,7 @@ class Blocks:
 class Flash:
     """One variable-length FlashAttention call: each chain is a sequence of queries, and its path the keys.
 
-    The kernel aligns a causal mask with the last key, which is exactly how a chain ends its path.
+    The kernel aligns a causal mask with the last key, which is exactly how a chain ends its path. It has no dropout.
     """
 
     def __init__(self, paths: Sequence[np.ndarray], reused: Sequence[int], device: torch.device) -> None:
@@ -96,14 +93,12 @@ class Flash:
 
     def __call__(self, q: Any, k: Any, v: Any, scale: float, dropout: float) -> torch.Tensor:
         k, v = (x[0].transpose(0, 1).index_select(0, self.keys) for x in (k, v))
-        output = torch.ops.aten._flash_attention_forward(
-            q[0].transpose(0, 1), k, v, *self.bounds, *self.longest, dropout, True, False, scale=scale
-        )
-        return output[0][None]
+        causal = {"window_size": (-1, 0), "enable_gqa": True}
+        return varlen.varlen_attn(q[0].transpose(0, 1), k, v, *self.bounds, *self.longest, scale=scale, **causal)[None]
 
 
 def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
-    """The operator is not public, so it is used only where it agrees with plain attention on a small tree."""
+    """The alignment of its mask is not documented, so it must first agree with eager attention on a small tree."""
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device)[0] < 8:
         return False
     paths, reused = [np.array([0, 1, 2, 3]), np.array([0, 1, 4, 5])], [0, 2]
@@ -112,7 +107,7 @@ def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
     expected = Blocks(paths, reused, device, dtype, eager=True)(*inputs)
     try:
         return torch.allclose(Flash(paths, reused, device)(*inputs), expected, atol=0.03)
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         return False
 
 

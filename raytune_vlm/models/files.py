@@ -9,9 +9,10 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import ModelSettings
-from raytune_vlm.settings import fingerprint
+from raytune_vlm.settings import fingerprint, parse_yaml
 
 _SMALL = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
+_BASE = "base_model.json"  # beside an adapter: a fingerprint of the weights that it was trained on
 _WEIGHTS = ("*.safetensors",)
 _OLDER_WEIGHTS = ("pytorch_model*.bin",)  # as ShowUI's are; transformers lets such a file hold tensors and nothing else
 
@@ -91,10 +92,51 @@ def earlier_weights(settings: ModelSettings) -> tuple[str | None, str | None]:
     raise UserError(f"model.init_from: {run} holds no finished run or adapter")
 
 
+def trained_on(adapter: str) -> tuple[str, str | None]:
+    """The base model that an adapter names, and its hub commit."""
+    config = storage.read_json(storage.join(adapter, "adapter_config.json"))
+    return config.get("base_model_name_or_path") or "", config.get("revision")
+
+
+def starting_model(settings: ModelSettings) -> tuple[str, str | None]:
+    """Its name and revision. An adapter brings the commit, or the earlier run's weights, that it was trained on."""
+    adapter, whole = earlier_weights(settings)
+    if not adapter:
+        return whole or settings.name, settings.revision
+    base, commit = trained_on(adapter)
+    if base == settings.name:
+        return base, settings.revision or commit
+    recipe = storage.join(storage.parent(adapter), "recipe.yaml")
+    of_run = storage.name(adapter) == "adapter" and storage.exists(recipe)
+    theirs = parse_yaml(storage.read(recipe), recipe)["model"] if of_run else {}
+    from_a_run = storage.name(base) == "model" and storage.exists(storage.join(storage.parent(base), "run.json"))
+    if not from_a_run and not (theirs.get("init_from") and theirs["name"] == settings.name):
+        return settings.name, settings.revision
+    if not storage.exists(storage.join(base, "config.json")):
+        raise UserError(f"{adapter} was trained on {base}, which is gone; give its new place as model.name")
+    return base, None
+
+
+def record_base(adapter: str, files: ModelFiles) -> None:
+    storage.write_json(storage.join(adapter, _BASE), {"version": 1, "weights": files.weights_key})
+
+
+def check_base(adapter: str | None, files: ModelFiles) -> list[str]:
+    """Refuse a base whose folder now holds other weights. Returns a note if another one may have been named."""
+    if not adapter:
+        return []
+    (base, commit), saved = trained_on(adapter), storage.read_json(storage.join(adapter, _BASE))
+    if saved and base == files.name and not commit and saved["weights"] != files.weights_key:
+        raise UserError(f"the weights in {base} have changed since {adapter} was trained on them")
+    same = saved["weights"] == files.weights_key if saved else base == files.name and commit in (None, files.commit)
+    then, now = ("@".join(filter(None, one)) for one in ((base, commit), (files.name, files.commit)))
+    return [] if same else [f"The adapter was trained over {then}, and now goes on {now}."]
+
+
 def find_model(settings: ModelSettings) -> ModelFiles:
-    name = earlier_weights(settings)[1] or settings.name
+    name, revision = starting_model(settings)
     on_hub = not name.startswith("/") and "://" not in name
-    folder = _snapshot(name, settings.revision, _SMALL) if on_hub else name
+    folder = _snapshot(name, revision, _SMALL) if on_hub else name
     config = storage.read_json(storage.join(folder, "config.json"))
     if config is None:
         adapter = storage.exists(storage.join(folder, "adapter_config.json"))

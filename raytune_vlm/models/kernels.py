@@ -33,13 +33,18 @@ class _LoraProduct(torch.autograd.Function):
         return x_grad, None, None, low_grad.T @ rows, (low.T @ grad).mul_(ctx.scale).T.contiguous(), None
 
 
-def _fused_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return _LoraProduct.apply(x, base.weight, base.bias, a, b, layer.scaling["default"])
+def _fused_forward(layer: Any, x: torch.Tensor, **options: Any) -> torch.Tensor:
+    """For one active adapter without dropout. Any other state of the layer, such as switched off, is left to PEFT."""
+    name, *others = [name for name in layer.active_adapters if name in layer.lora_A] or [None]
+    simple = name and name not in layer.lora_variant and type(layer.lora_dropout[name]) is torch.nn.Identity
+    if not simple or others or options or layer.disable_adapters or layer.merged or layer.lora_bias[name]:
+        return LoraLinear.forward(layer, x, **options)
+    base, a, b = layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight
+    return _LoraProduct.apply(x, base.weight, base.bias, a, b, layer.scaling[name])
 
 
 def fuse_lora(model: Any) -> None:
-    """For LoRA without dropout on unquantised linears whose weights are whole, so not under ZeRO-3."""
+    """For LoRA on unquantised linears whose weights are whole, so not under ZeRO-3."""
     for layer in model.modules():
         if type(layer) is LoraLinear and type(layer.base_layer) is torch.nn.Linear:
             layer.forward = functools.partial(_fused_forward, layer)

@@ -79,7 +79,7 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
     options: dict[str, Any] = {}
     if settings.quantization:
         family = family_of(files.config)
-        towers = family.towers_in(load_skeleton(files, settings)) if family.opaque else family.towers
+        towers = family.towers_in(load_skeleton(files, settings)) if family.generic else family.towers
         options["device_map"] = {"": device}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=settings.quantization == "nf4",

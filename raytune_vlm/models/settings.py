@@ -1,12 +1,13 @@
 """The `model`, `lora` and `fast` parts of the recipe."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from raytune_vlm import storage
-from raytune_vlm.settings import Location, Settings, resolve_path
+from raytune_vlm.settings import NO_RESULT, PATH, Location, Settings, resolve_path
 
 Mode = Literal["frozen", "lora", "full"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -20,15 +21,15 @@ def _folder_or_hub_name(value: Any, info: ValidationInfo) -> Any:
 
 
 class ModelSettings(Settings):
-    name: Annotated[str, BeforeValidator(_folder_or_hub_name)]
+    name: Annotated[str, BeforeValidator(_folder_or_hub_name), PATH]
     """A hub name, a folder or the URI of one."""
-    revision: str | None = None
-    """The hub branch, tag or commit."""
+    revision: Annotated[str | None, NO_RESULT] = None
+    """The hub branch, tag or commit. Default: the newest, or the one that `init_from` was trained on."""
     processor: dict[str, Any] = {}
     """Handed to the model's processor, such as `{do_image_splitting: false}`."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
-    attention: Literal["auto", "flash", "sdpa", "eager"] = "auto"
+    attention: Annotated[Literal["auto", "flash", "sdpa", "eager"], NO_RESULT] = "auto"
     """`flash` is PyTorch's variable-length FlashAttention; `auto` takes it where it runs, and `sdpa` elsewhere."""
     quantization: Literal["nf4", "int8"] | None = None
     """Quantise the language model's frozen linears. `nf4` is QLoRA."""
@@ -38,7 +39,7 @@ class ModelSettings(Settings):
     """Whether `language`, `embeddings`, `vision` and `projector` are `frozen`, get `lora` or train in `full`."""
     freeze_layers: int = Field(0, ge=0)
     """Leave the language model's first k layers as they are."""
-    init_from: Location | None = None
+    init_from: Annotated[Location | None, PATH] = None
     """Start from the weights of an earlier run, or of an adapter folder."""
 
 
@@ -91,3 +92,13 @@ class FastSettings(Settings):
     """Use Liger's RMSNorm and SwiGLU kernels. Needs a GPU and the `liger` extra."""
     compile: bool = False
     """Compile the language model's MLPs and norms with `torch.compile`."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model is to run."""
+
+    device: Any  # a torch.device
+    precision: Precision
+    sharded: bool = False  # ZeRO-3: a weight is whole only while its own module is being called
+    checkpointing: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data.shards import SampleSet, read_rows
-from raytune_vlm.tasks.protocol import Task
+from raytune_vlm.tasks.protocol import TaskPresenter
 from raytune_vlm.tasks.steps import load_sample
 from raytune_vlm.tasks.view import View
 
@@ -20,7 +20,7 @@ _EACH = 6  # of the best, and of the worst
 class Scored:
     """What a run's predictions.jsonl was made from."""
 
-    task: Task
+    task: TaskPresenter
     validation: Sequence[SampleSet]
 
 
@@ -42,9 +42,9 @@ def choose_examples(file: str, scored: Scored | None) -> dict[str, list[Example]
 
 
 def _ranked(lines: list[dict[str, Any]], scored: Scored) -> dict[str, list[Example]]:
-    merits, places = [scored.task.merit(line) for line in lines], _places(lines, scored.validation)
+    keys, places = [scored.task.sort_key(line) for line in lines], _places(lines, scored.validation)
     # Equal ones are taken from all over the split, since neighbours are usually about one picture.
-    order = sorted(range(len(lines)), key=lambda at: (merits[at], at * 0.618034 % 1))
+    order = sorted(range(len(lines)), key=lambda at: (keys[at], at * 0.618034 % 1))
     worst = order[: min(_EACH, len(order) // 2)]
     best = order[len(worst) :][::-1][:_EACH]
 
@@ -53,7 +53,7 @@ def _ranked(lines: list[dict[str, Any]], scored: Scored) -> dict[str, list[Examp
             return Example(lines[at])
         return Example(lines[at], scored.task.illustrate(load_sample(*places[at]), lines[at]))
 
-    if merits[order[0]] == merits[order[-1]]:
+    if keys[order[0]] == keys[order[-1]]:
         return {"Predictions, which all score the same": [example(at) for at in sorted(worst + best)]}
     return {"Worst predictions": list(map(example, worst)), "Best predictions": list(map(example, best))}
 

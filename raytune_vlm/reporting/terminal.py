@@ -14,9 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, TrialEndEvent, WarningEvent
 from raytune_vlm.reporting.log import Log
 from raytune_vlm.reporting.text import number, without_secrets
-from raytune_vlm.training.journal import Event
 
 _LINE_SECONDS = 15  # between progress lines where there is no terminal to draw bars on
 
@@ -50,21 +50,19 @@ class Terminal:
         self._last_line = time.monotonic()
 
     def __call__(self, event: Event) -> None:
-        kind, prefix = event["kind"], event.get("prefix", "")
-        if kind == "note":
-            self.say(prefix + event["text"])
-        elif kind == "warning":
-            self.say(f"Warning: {prefix}{event['text']}", style="yellow")
-        elif kind == "ended":
-            self.end(prefix)
-            self.say(prefix + event["text"])
-        elif kind == "progress":
-            self.progress(prefix + event["name"], event["done"], event["total"])
-        elif kind == "step":
-            self.progress(f"{prefix}Training", event["step"], event["total"], f"loss {number(event['loss'])}")
-        elif kind == "evaluation":
-            scores = ", ".join(f"{name} {number(value)}" for name, value in event["validation"].items())
-            self.say(f"{prefix}Validation at step {event['step']}: {scores}")
+        prefix = f"{event.trial}: " * bool(event.trial)
+        match event:
+            case WarningEvent(text):
+                self.say(f"Warning: {prefix}{text}", style="yellow")
+            case NoteEvent(text):
+                if isinstance(event, TrialEndEvent):
+                    self.end(prefix)
+                self.say(prefix + text)
+            case ProgressEvent(name, done, total, loss):
+                self.progress(prefix + name, done, total, "" if loss is None else f"loss {number(loss)}")
+            case EvaluationEvent(step, _, validation):
+                scores = ", ".join(f"{name} {number(value)}" for name, value in validation.items())
+                self.say(f"{prefix}Validation at step {step}: {scores}")
 
     def say(self, text: str, style: str | None = None) -> None:
         self.console.print(_printable(text), style=style, soft_wrap=True)

@@ -5,11 +5,11 @@ import time
 from typing import Any, Protocol
 
 from raytune_vlm import storage
+from raytune_vlm.events import Sink, WarningEvent
 from raytune_vlm.reporting.extra_trackers import TensorBoardSync, WandbSync, require_extras
 from raytune_vlm.reporting.mlflow_sync import MlflowSync
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.training.folder import RunFolder
-from raytune_vlm.training.journal import Sink
 
 _FIRST_SECONDS = 30  # importing a tracker would slow the workers' start
 _POLL_SECONDS = 10
@@ -56,7 +56,7 @@ class Follower:
             except Exception as error:  # whatever a tracker's library raises
                 if tracker.name not in self._failing:
                     text = f"{tracker.name} is not taking results ({str(error)[:200]}). They are kept for later."
-                    self.sink({"kind": "warning", "text": text})
+                    self.sink(WarningEvent(text))
                 self._failing.add(tracker.name)
 
     def _deliver_run(self, tracker: Tracker, folder: RunFolder) -> None:
@@ -78,5 +78,5 @@ class Follower:
             if not self._failing:
                 break
         else:
-            self.sink({"kind": "warning", "text": "Run the same command again to deliver the results."})
+            self.sink(WarningEvent("Run the same command again to deliver the results."))
         return {"delivered": not self._failing, **(self.mlflow.where() if self.mlflow else {})}

@@ -4,15 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from raytune_vlm.tasks.protocol import Batch, Placement
+from raytune_vlm.data.batches import Batch
+from raytune_vlm.models.settings import Placement
+from raytune_vlm.models.tensors import cached_form, on_device
 
-
-def cached_form(features: torch.Tensor) -> np.ndarray:
-    """For the feature cache. NumPy lacks bf16, so its bits are kept as int16, which `view` turns back."""
-    return (features.view(torch.int16) if features.dtype == torch.bfloat16 else features).cpu().numpy()
+__all__ = ["Request", "TaskModel", "cached_form"]
 
 
 @dataclass(frozen=True)
@@ -53,5 +51,4 @@ class TaskModel(torch.nn.Module):
         return 1024
 
     def on_device(self, batch: Batch) -> dict[str, torch.Tensor]:
-        tensors = batch.pinned or {name: torch.from_numpy(array) for name, array in batch.arrays.items()}
-        return {name: tensor.to(self.placement.device, non_blocking=True) for name, tensor in tensors.items()}
+        return on_device(batch, self.placement.device)

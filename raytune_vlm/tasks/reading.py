@@ -13,7 +13,7 @@ from raytune_vlm.data.shards import Row, SampleSet, Shard
 from raytune_vlm.data.tables import UNIT_RECORDS, Unit, field_name
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks.protocol import Task
+from raytune_vlm.tasks.protocol import TaskReader
 
 _SHARD_IMAGE_BYTES = 1 << 27
 
@@ -22,7 +22,7 @@ _SHARD_IMAGE_BYTES = 1 << 27
 class Reading:
     """The work of making one unit's shards. Its manifest is written last, and only then does the entry exist."""
 
-    task: Task
+    task: TaskReader
     source: Source
     unit: Unit
     labelled: bool
@@ -99,10 +99,9 @@ class Manifest:
     notes: Counter[str] = field(default_factory=Counter)
 
 
-def plan_readings(task: Task, source: Source, cache: str, labelled: bool = True) -> list[Reading]:
+def plan_readings(task: TaskReader, source: Source, cache: str, labelled: bool = True) -> list[Reading]:
     folder = storage.join(cache, f"shards-v{shards.VERSION}")
-    settings = source.model_dump(exclude={"path", "name", "repeat", "weight"})
-    key = fingerprint(task.reader_key(source), settings, labelled)
+    key = fingerprint(task.reader_key(source), source.for_shards(), labelled)
     return [
         Reading(task, source, unit, labelled, folder, fingerprint(key, unit.file, unit.first, unit.digest))
         for unit in task.units(source, labelled)

@@ -1,11 +1,10 @@
-"""What the formats of every task share: a source's fields and tables, checks of text, and the need for extras."""
+"""What the formats of every task share: a source's fields and tables, and the need for extras."""
 
 import importlib.util
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from raytune_vlm.data import tables
-from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.errors import UserError
 from raytune_vlm.settings import suggest
 
 
@@ -24,12 +23,6 @@ def header(needed: Iterable[Sequence[str]], renamed: Mapping[str, str]) -> list[
 def file_units(path: str, columns: Sequence[Sequence[str]]) -> Iterator[tables.Unit]:
     """Of every table at a path, which may be a file, a folder or a glob."""
     return (unit for file in tables.find_files(path) for unit in tables.units(file, columns))
-
-
-def check_characters(text: str) -> None:
-    """JSON can spell half of a surrogate pair, which neither a tokenizer nor Parquet takes."""
-    if re.search("[\ud800-\udfff]", text):
-        raise RecordError("its text holds half of a UTF-16 surrogate pair, which is not a character")
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.plan import WINDOW_SHARDS, Draw, Plan, balance
 from raytune_vlm.data.shards import ShardImages, read_rows
-from raytune_vlm.tasks.protocol import Sample, Step, Task
+from raytune_vlm.tasks.protocol import Sample, Step, TaskCollator
 
 # Shards are named by content, so what a loader process has read stays true.
 _rows = functools.lru_cache(4 * WINDOW_SHARDS)(read_rows)
@@ -27,7 +27,7 @@ def drawn_sample(plan: Plan, draw: Draw, step: int) -> Sample:
 
 @dataclass(frozen=True)
 class StepMaker:
-    task: Task
+    task: TaskCollator
     plan: Plan
     rank: int
     world: int

@@ -10,7 +10,7 @@ import torch
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.model import Request
-from raytune_vlm.tasks.protocol import Batch, Placement, Step, Task
+from raytune_vlm.tasks.protocol import Batch, Placement, Step, TaskBuilder, TaskScorer
 from raytune_vlm.training.checkpoints import Kept
 
 BATCH_SIZE = 64  # samples a worker takes at a time
@@ -31,7 +31,7 @@ class Tally:
             mine.update(total)
         self.predictions += other.predictions
 
-    def metrics(self, task: Task) -> dict[str, float]:
+    def metrics(self, task: TaskScorer) -> dict[str, float]:
         loss = sum(
             factor * self.sums[name] / self.weights[name]
             for name, factor in task.terms.items()
@@ -68,13 +68,13 @@ class Scorer:
 
     def __init__(
         self,
-        task: Task,
+        task: TaskBuilder,
         device: torch.device,
         precision: Precision,
         generate: bool,
         max_new_tokens: int,
         checkpoint: tuple[str, int] | None = None,
-    ):
+    ) -> None:
         torch.manual_seed(task.seed)  # as the engine does, for frozen weights that start at random
         self.model = task.build(Placement(device, precision)).to(device).eval()
         weights = Kept(checkpoint[0]).weights(checkpoint[1]) if checkpoint else self.model.initial_weights()

@@ -1,7 +1,7 @@
 """A run's folder: whose it is, who is working in it, and how it ended."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -37,16 +37,20 @@ class RunFolder:
     def write_result(self, result: Mapping[str, Any]) -> None:
         storage.write_json(self.path("result.json"), result)
 
-    def refuse_another(self, section: str, values: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    def refuse_another(
+        self, section: str, values: Mapping[str, Any], chosen: Mapping[str, Any], free: Sequence[str] = ()
+    ) -> None:
         """Raise if the folder holds another run. A key it does not know counts only if it is among `chosen`.
 
-        So a setting that a later release adds, left at its default, does not make an old run a stranger.
+        So a setting that a later release adds, left at its default, does not make an old run a stranger. Keys at
+        or below those in `free` never count.
         """
         if (record := self.record()) is None:
             if taken := [name for name in _OURS if storage.exists(self.path(name))]:
                 raise UserError(f"output: {self.uri} is not a run's folder, yet has {taken[0]}; choose another")
             return
-        stored = record[section]
+        below = tuple(f"{key}." for key in free)
+        stored = {key: value for key, value in record[section].items() if not f"{key}.".startswith(below)}
         keys = [key for key in {**stored, **chosen} if stored.get(key) != values.get(key)]
         if keys:
             lines = [f"  {key}: was {stored.get(key)!r:.60}, now {values.get(key)!r:.60}" for key in keys]

@@ -1,15 +1,12 @@
-"""A run's metrics.jsonl, and the events that a run tells its watchers."""
+"""A run's metrics.jsonl."""
 
 import json
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from raytune_vlm import storage
 
-Event = dict[str, Any]  # has a `kind`: note, warning, progress, step, evaluation or ended
-Sink = Callable[[Event], None]
 _UPLOAD_SECONDS = 10
 
 

@@ -4,9 +4,9 @@ import enum
 import math
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import RunError
+from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, Sink, WarningEvent
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.tasks.steps import StepMaker
@@ -23,11 +24,11 @@ from raytune_vlm.training.checkpoints import Checkpoints, Progress
 from raytune_vlm.training.engine import Engine
 from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
 from raytune_vlm.training.feed import Stream, agree, ahead, stream_here
-from raytune_vlm.training.journal import Journal, Sink, finite
-from raytune_vlm.training.objectives import require_objectives
+from raytune_vlm.training.journal import Journal, finite
 from raytune_vlm.training.peers import Peers
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
+from raytune_vlm.training.target_metrics import require_metrics
 
 
 class Signal(enum.IntEnum):
@@ -44,7 +45,7 @@ class _Stopped(Exception):
 class Loop:
     engine: Engine
     plan: Plan
-    splits: Mapping[str, list[SampleSet]]  # validation and test
+    splits: Mapping[str, Sequence[SampleSet]]  # validation and test
     scoring: EvalSettings
     run: str
     budget: int
@@ -59,9 +60,9 @@ class Loop:
     def __post_init__(self) -> None:
         self.task, self.train = self.engine.task, self.engine.train
         self.phases = self.train.by_phase()
-        self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell("warning", text=text))
+        self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell(WarningEvent(text)))
         self._latest: tuple[int, Tally] | None = None
-        self._plain: dict[str, Any] = {}  # what `_score_plain` gave at the same step
+        self._non_ema: dict[str, Any] = {}  # what `_score_non_ema` gave at the same step
         self._spent = dict.fromkeys(("training", "waiting", "scoring", "saving"), 0.0)  # waiting is part of training
         self.journal: Journal  # on rank 0 only
 
@@ -71,7 +72,7 @@ class Loop:
         self._saved = progress.step
         self.peers.on_first(lambda: self._open_journal(progress), "writing metrics.jsonl")
         if progress.step:
-            self._tell("note", text=f"Resuming from step {progress.step}.")
+            self._tell(NoteEvent(f"Resuming from step {progress.step}."))
         try:
             self._advance(progress)
             result = self._finish(progress)
@@ -113,7 +114,7 @@ class Loop:
         waited = time.perf_counter() - started
         agreed = agree(step, self.task, self.peers)
         phase, done = self.plan.locate(step.number)
-        lr = learning_rate(self.phases[phase], done + 1, self.plan.courses[phase].steps)
+        lr = learning_rate(self.phases[phase], done + 1, self.plan.phases[phase].steps)
         torch.manual_seed(
             int(np.random.SeedSequence([self.train.seed, step.number, self.peers.rank]).generate_state(1)[0])
         )
@@ -141,7 +142,8 @@ class Loop:
         line |= {f"loss_{name}": value for name, value in terms.items() if len(terms) > 1}
         line |= {"samples": agreed.samples, "tokens": agreed.tokens, "seconds": seconds}
         line |= {"samples_per_second": agreed.samples / seconds, "tokens_per_second": agreed.tokens / seconds}
-        self._record("step", line | {"data_wait_seconds": waited})
+        self._record(line | {"data_wait_seconds": waited})
+        self._tell(ProgressEvent("Training", step.number, self.plan.steps, loss))
 
     def _must_encode(self, any_rank_does: bool) -> bool:
         """Ranks must run the same modules when calling one gathers its weights or reduces its gradients."""
@@ -164,12 +166,12 @@ class Loop:
             tallies = {split: self._evaluate(split) for split in splits}
         scores = {split: tally.metrics(self.task) for split, tally in tallies.items()}
         metrics = scores["validation"]
-        require_objectives(metrics, self.train.best_metric, self.sweep_metric)
-        self._latest, self._plain = (progress.step, tallies["validation"]), self._score_plain()
+        require_metrics(metrics, self.train.best_metric, self.sweep_metric)
+        self._latest, self._non_ema = (progress.step, tallies["validation"]), self._score_non_ema()
         seconds = self._spent["scoring"] - earlier
-        self._record("evaluation", {"step": progress.step, **scores, **self._plain, "seconds": seconds})
+        self._record({"step": progress.step, **scores, **self._non_ema, "seconds": seconds})
         if self.scoring.show and tallies["validation"].predictions:
-            self._tell("note", text=tallies["validation"].examples(self.scoring.show))
+            self._tell(NoteEvent(tallies["validation"].examples(self.scoring.show)))
         for split, tally in tallies.items() if self.scoring.keep_predictions else ():
             self._write_predictions(f"predictions/step-{progress.step:08d}-{split}.jsonl", tally)
         if metric := self.train.best_metric:
@@ -178,9 +180,9 @@ class Loop:
         progress.scoring = False
         self._save(progress)
 
-    def _score_plain(self) -> dict[str, Any]:
+    def _score_non_ema(self) -> dict[str, Any]:
         """The scores of the weights themselves, where `validation` has those of their moving average."""
-        chosen = self.task.scores_plain if self.scoring.plain is None else self.scoring.plain
+        chosen = self.task.scores_non_ema if self.scoring.plain is None else self.scoring.plain
         wanted = chosen and self.train.ema and self.splits["validation"]
         return {"plain": self._evaluate("validation").metrics(self.task)} if wanted else {}
 
@@ -210,8 +212,8 @@ class Loop:
         )
         any_rank = self.peers.any if self.engine.model.placement.sharded else bool
         self.engine.deepspeed.eval()
-        own, whole, done = Tally(), Tally(), 0
-        self._tell("progress", name=f"Scoring {split}", done=0, total=sum(plan.courses[0].quotas))
+        own, whole, progress = Tally(), Tally(), ProgressEvent(f"Scoring {split}", 0, sum(plan.phases[0].quotas))
+        self._tell(progress)
         for step in self._steps(plan, 1, training=False):
             if self.peers.any(self.stopping()):
                 raise _Stopped
@@ -219,8 +221,7 @@ class Loop:
             encode = self._must_encode(agreed.encodes)
             request = Request(encode, self.scoring.generate, self.scoring.max_new_tokens, any_rank)
             own.add(tally_step(self.engine.deepspeed, step, agreed.batches, request))
-            done += agreed.samples
-            self._tell("progress", name=f"Scoring {split}", done=done, total=sum(plan.courses[0].quotas))
+            self._tell(progress := replace(progress, done=progress.done + agreed.samples))
         for part in self.peers.gather(own):
             whole.add(part)
         return whole
@@ -230,8 +231,8 @@ class Loop:
         if not metrics:
             metrics = self._evaluate("validation").metrics(self.task)
             self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
-        require_objectives(metrics, self.train.best_metric, self.sweep_metric)
-        self._record("evaluation", {"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})
+        require_metrics(metrics, self.train.best_metric, self.sweep_metric)
+        self._record({"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})
         return metrics
 
     def _finish(self, progress: Progress) -> dict[str, Any]:
@@ -243,7 +244,7 @@ class Loop:
             chosen = best.step
         result["best_step"] = chosen if progress.scores else None
         known = self._latest and self._latest[0] == chosen
-        result |= self._plain if known else self._score_plain()
+        result |= self._non_ema if known else self._score_non_ema()
         with self.engine.state.averaged():
             if self.splits["validation"]:
                 tally = self._latest[1] if self._latest and known else self._evaluate("validation")
@@ -268,10 +269,11 @@ class Loop:
             self.engine.model.save(folder, weights)
             storage.copy_folder(folder, storage.join(self.run, self.engine.model.output_name))
 
-    def _record(self, kind: str, line: dict[str, Any]) -> None:
+    def _record(self, line: dict[str, Any]) -> None:
         self.peers.on_first(lambda: self.journal.add(line), "writing metrics.jsonl")
-        self._tell(kind, **finite(line), total=self.plan.steps)
+        if "validation" in line:
+            self._tell(EvaluationEvent(line["step"], self.plan.steps, finite(line["validation"])))
 
-    def _tell(self, kind: str, **details: Any) -> None:
+    def _tell(self, event: Event) -> None:
         if self.peers.rank == 0:
-            self.sink({"kind": kind, **details})
+            self.sink(event)

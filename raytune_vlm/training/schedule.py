@@ -1,9 +1,9 @@
-"""Turns the recipe's phases into the plan's courses, and says what is due at a step: its rate, an evaluation."""
+"""Turns the recipe's phases into the plan, and says what is due at a step: its rate, an evaluation."""
 
 import math
 from collections.abc import Sequence
 
-from raytune_vlm.data.plan import Course, Plan, apportion
+from raytune_vlm.data.plan import PhasePlan, Plan, apportion
 from raytune_vlm.data.settings import Share, Source
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import UserError
@@ -32,7 +32,7 @@ def shares_of(phase: Phase, sources: Sequence[Source]) -> list[Share | None]:
 
 
 def make_plan(train: TrainSettings, sources: Sequence[Source], sets: Sequence[SampleSet]) -> Plan:
-    courses = []
+    planned = []
     for phase, settings in zip(train.phases or [Phase()], train.by_phase(), strict=True):
         shares = [share if one.count else None for share, one in zip(shares_of(phase, sources), sets, strict=True)]
         sizes = [one.count * share.repeat if share else 0 for share, one in zip(shares, sets, strict=True)]
@@ -41,8 +41,8 @@ def make_plan(train: TrainSettings, sources: Sequence[Source], sets: Sequence[Sa
         weights = [(share.weight or size) if share else 0 for share, size in zip(shares, sizes, strict=True)]
         quotas = apportion(settings.epoch_samples or sum(sizes), weights)
         steps = settings.max_steps or settings.epochs * math.ceil(sum(quotas) / settings.global_batch_size)
-        courses.append(Course(quotas, settings.global_batch_size, steps, train.group_size, train.replacement))
-    return Plan(sets, courses, train.seed)
+        planned.append(PhasePlan(quotas, settings.global_batch_size, steps, train.group_size, train.replacement))
+    return Plan(sets, planned, train.seed)
 
 
 def is_scored(step: int, plan: Plan, scoring: EvalSettings) -> bool:

@@ -10,7 +10,7 @@ from raytune_vlm import storage
 from raytune_vlm.data.settings import Share
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.models.settings import Device, Precision
-from raytune_vlm.settings import Settings, resolve_path
+from raytune_vlm.settings import NO_RESULT, Settings, resolve_path
 
 ScheduleName = Literal["linear", "cosine", "constant", "one_cycle"]
 
@@ -70,7 +70,7 @@ class TrainSettings(Settings):
     """Decoupled decay, on matrices only."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm; 0 does not clip."""
-    part_norms: bool = False
+    part_norms: Annotated[bool, NO_RESULT] = False
     """Also record the gradient's norm in each part of the model, as `grad_norm_language` and so on."""
     precision: Precision | Literal["auto"] = "auto"
     """`auto` is fp32 on a CPU, and bf16 on a GPU (fp16 on one without bf16)."""
@@ -78,11 +78,11 @@ class TrainSettings(Settings):
     """Decay of a moving average of the weights, which is then what is scored and saved."""
     phases: list[Phase] = []
     """Run one after another, each with its own data, batch size and schedule."""
-    checkpoint_every: int = Field(200, ge=1)
+    checkpoint_every: Annotated[int, NO_RESULT] = Field(200, ge=1)
     """Steps between checkpoints. One is also saved before each evaluation."""
     best_metric: str | None = None
     """The validation metric that chooses the final weights. Default: the last step's."""
-    keep_best: int = Field(1, ge=1)
+    keep_best: Annotated[int, NO_RESULT] = Field(1, ge=1)
     """Checkpoints kept for their `best_metric`, beside the latest two."""
     early_stopping: int | None = Field(None, ge=1)
     """Stop after this many evaluations in a row without a better `best_metric`."""
@@ -118,19 +118,19 @@ class EvalSettings(Settings):
     """Instead of `every`: epochs between evaluations. The end of a phase is always scored."""
     before: bool = True
     """Score the model before it trains."""
-    plain: bool | None = None
-    """With `train.ema`, also score the plain weights on validation. Default: for graphs only."""
+    plain: Annotated[bool | None, NO_RESULT] = None
+    """With `train.ema`, also score the non-EMA weights on validation. Default: for graphs only."""
     generate: bool = True
     """Predict and score answers. Without it there is only the loss, which is much faster for long answers."""
     max_new_tokens: int = Field(128, ge=1)
     """Most tokens in a generated answer."""
     max_samples: PositiveInt | Annotated[float, Field(gt=0, le=1)] | None = None
-    """Score only this many validation samples, or this share of them, such as 0.25; the same ones each time."""
-    train_samples: int | None = Field(None, ge=1)
+    """Score only this many validation samples, or a share such as 0.25; the same each time. `predict` takes all."""
+    train_samples: Annotated[int | None, NO_RESULT] = Field(None, ge=1)
     """Each evaluation also scores this many training samples, the same ones each time, under `train`."""
-    show: int = Field(0, ge=0)
+    show: Annotated[int, NO_RESULT] = Field(0, ge=0)
     """Print this many predictions beside their targets at each evaluation."""
-    keep_predictions: bool = False
+    keep_predictions: Annotated[bool, NO_RESULT] = False
     """Keep every evaluation's predictions, in the run's `predictions/` folder."""
 
     @model_validator(mode="after")

@@ -93,10 +93,10 @@ class State:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """The moving average in place of the weights, if there is one."""
-        plain = self.weights() if self._decay else {}
+        current = self.weights() if self._decay else {}
         self.set_weights(self.weights("ema") if self._decay else {})
         yield
-        self.set_weights(plain)
+        self.set_weights(current)
 
     def _scaler(self) -> Any:
         wrapper = self._engine.optimizer

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytune_vlm.data import tables
-from raytune_vlm.data.fields import Fields, as_flag, as_list, as_text
+from raytune_vlm.data.fields import IMAGE, Fields, as_flag, as_list, as_text
 from raytune_vlm.errors import RecordError
+from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.settings import plug_in
-from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.tasks.chat.reviews import paper_units, read_paper
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.sources import check_fields, file_units, header
 
-IMAGE = ("image", "images", "image_name", "image_path", "imgname")
 SYSTEM = ("system", "system_message", "system_prompt")
 _MARK = re.compile(r"\n?<image>\n?")  # the line break belongs to the mark: a template spaces images itself
 _ROLES = {

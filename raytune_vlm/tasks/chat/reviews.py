@@ -7,7 +7,7 @@ from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields, as_flag, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError
-from raytune_vlm.tasks.chat.conversation import Conversation, Text, Turn
+from raytune_vlm.lm.conversation import Conversation, Text, Turn
 
 # Review forms, each known by its first field: ICLR from 2024, ICLR 2023, and PeerRead.
 _FORMS = (

@@ -4,31 +4,13 @@ import math
 from typing import Any
 
 import torch
-import transformers
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.models import loading, saving, tuning
-from raytune_vlm.models.files import ModelFiles
 from raytune_vlm.models.settings import LoraSettings, ModelSettings
 from raytune_vlm.tasks.document.blueprint import MODULES, Blueprint
 from raytune_vlm.tasks.document.modeling_cream import CreamConfig, CreamModel
 from raytune_vlm.tasks.document.weights import starting_state
-
-
-def load_tokenizer(files: ModelFiles, trust_remote_code: bool, own: bool) -> Any:
-    """`own` is for Cream's tokenizer, as against the language model's."""
-    key, needed = ("model.name", ("bos", "eos", "mask")) if own else ("model.llm", ("eos",))
-    # A saved Cream's config.json points at its copy of the code, which is never run here.
-    options = {"config": transformers.AutoConfig.for_model(**files.config["text"])} if "text" in files.config else {}
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            files.folder(weights=False), trust_remote_code=trust_remote_code, **options
-        )
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{key}: cannot load the tokenizer of {files.name}: {error}") from None
-    for name in (name for name in needed if getattr(tokenizer, f"{name}_token_id") is None):
-        raise UserError(f"{key}: the tokenizer of {files.name} has no {name} token")
-    return tokenizer
 
 
 def select_lora(llm: Any, plan: Blueprint, lora: LoraSettings) -> tuning.Selection:

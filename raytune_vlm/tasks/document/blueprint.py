@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import family_of
-from raytune_vlm.models.files import ModelFiles, digest_files, earlier_weights, find_model
+from raytune_vlm.models.files import ModelFiles, check_base, digest_files, earlier_weights, find_model
 from raytune_vlm.models.settings import Mode, ModelSettings
 from raytune_vlm.settings import fingerprint, suggest
+from raytune_vlm.tasks.document import inputs
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions
 
 MODEL_TYPE, VERSION = "raytune_cream", 1
@@ -31,6 +34,7 @@ _TEXT_KEYS = (
     "scale_embedding",
     *(f"{side}_{key}" for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")),
 )
+_vocabularies: dict[str, inputs.Vocabulary] = {}  # a loader process gets a new copy of the task with every call
 
 
 def is_cream(files: ModelFiles) -> bool:
@@ -54,13 +58,14 @@ class Blueprint:
     def __init__(self, model: DocumentModel, options: DocumentOptions) -> None:
         if earlier_weights(model)[0]:
             raise UserError("model.init_from: it takes a run of Cream; give a saved Cream as model.name")
-        self.text = find_model(model)
+        self.model, self.options, self.text = model, options, find_model(model)
         self.saved = self.text.config["model_type"] == MODEL_TYPE
         self.pretrained = model.pretrained or self.saved  # a trained run keeps the key that it started with
         self.vision: ModelFiles | None = None
         self.config = self._continued(model) if self.saved else self._fresh(model)
         self.config |= model.model_dump(include=set(_DEFAULTS), exclude_none=True)
         self.llm_settings, self.llm, self.adapter = self._language_model(model)
+        self.notes = check_base(self.adapter, self.llm) if self.llm else []
         if model.queries and not self.llm:
             raise UserError("model.queries needs model.llm")
         self.config["queries"] = (self.config["queries"] or model.queries or 224) if self.llm else 0
@@ -169,3 +174,21 @@ class Blueprint:
     def key(self) -> str:
         llm = self.llm and (self.llm.weights_key, self.llm.text_key)
         return fingerprint(self.encoders_key(), llm, self.adapter and digest_files(self.adapter))
+
+    def _vocabulary(self, files: ModelFiles) -> inputs.Vocabulary:
+        if files.text_key not in _vocabularies:
+            own = files is self.text
+            tokenizer = inputs.load_tokenizer(files, self.model.trust_remote_code and not own, own)
+            _vocabularies[files.text_key] = inputs.Vocabulary(tokenizer)
+        return _vocabularies[files.text_key]
+
+    @property
+    def writer(self) -> inputs.Writer:
+        own, llm = self._vocabulary(self.text), self._vocabulary(self.llm) if self.llm else None
+        return inputs.Writer(own, llm, self.config["queries"], self.config["max_text_tokens"])
+
+    def blank(self) -> dict[str, np.ndarray]:
+        """The encoders' inputs for one page with one patch and no words."""
+        size = self.config["vision"]["patch_size"] if self.config["vision"] else 1
+        items = np.array([[0, inputs.BOUNDARY, 0, 0]] * 2)
+        return {"patches": np.zeros((1, 3 * size * size), np.uint8), "cells": inputs.cells(1, 1), "items": items}

@@ -11,26 +11,23 @@ from raytune_vlm.data.images import Picture, as_file, decode
 from raytune_vlm.data.shards import Row, number
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import UserError
-from raytune_vlm.models.files import ModelFiles
+from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.models.footprint import Footprint
 from raytune_vlm.models.settings import FastSettings, LoraSettings, Precision
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks import view as shown
-from raytune_vlm.tasks.chat.settings import ChatOptions
 from raytune_vlm.tasks.document import display, inputs
 from raytune_vlm.tasks.document.blueprint import Blueprint
 from raytune_vlm.tasks.document.collate import View, Visit, collate
 from raytune_vlm.tasks.document.examples import Example, paint
-from raytune_vlm.tasks.document.inputs import Items, Text, Vocabulary, Writer
+from raytune_vlm.tasks.document.inputs import Items, Text, Writer
 from raytune_vlm.tasks.document.page import Page, is_page
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
 from raytune_vlm.tasks.document.task import DocumentTask
-from raytune_vlm.tasks.footprint import Footprint
 from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample
 
 if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
-
-_vocabularies: dict[str, Vocabulary] = {}  # a loader process gets a new copy of the task with every call
 
 
 class CreamTask(DocumentTask):
@@ -38,22 +35,12 @@ class CreamTask(DocumentTask):
         super().__init__(model, lora, fast, options)
         self.blueprint = plan = Blueprint(model, options)
         self.config, self.shows_pixels, self.shows_words = plan.config, plan.sees, plan.reads
-        self.bare_questions = 0.125 if plan.llm else 0.55
+        self.bare_questions, self.revision = 0.125 if plan.llm else 0.55, plan.text.commit
         self.terms = {"text": 1.0} | ({"contrastive": options.contrastive} if plan.contrasts else {})
-
-    def _vocabulary(self, files: ModelFiles) -> Vocabulary:
-        if files.text_key not in _vocabularies:
-            from raytune_vlm.tasks.document.assemble import load_tokenizer
-
-            own = files is self.blueprint.text
-            tokenizer = load_tokenizer(files, self.model.trust_remote_code and not own, own)
-            _vocabularies[files.text_key] = Vocabulary(tokenizer)
-        return _vocabularies[files.text_key]
 
     @property
     def writer(self) -> Writer:
-        own, llm = self._vocabulary(self.blueprint.text), self.blueprint.llm and self._vocabulary(self.blueprint.llm)
-        return Writer(own, llm or None, self.config["queries"], self.config["max_text_tokens"])
+        return self.blueprint.writer
 
     def check(self) -> list[str]:
         model, plan = self.model, self.blueprint
@@ -78,11 +65,9 @@ class CreamTask(DocumentTask):
             from raytune_vlm.tasks.document.assemble import check_llm
 
             check_llm(plan, self.lora)
-        notes = []
+        notes = list(plan.notes)
         if self.options.contrastive and not plan.contrasts:
             notes.append("The contrastive loss is off: it needs both pixels and OCR.")
-        if plan.adapter and model.llm not in (None, earlier := plan.text.config["llm"]):
-            notes.append(f"The saved LoRA was trained over {earlier}, and now goes on {model.llm}.")
         return notes
 
     def model_key(self) -> str:
@@ -168,15 +153,9 @@ class CreamTask(DocumentTask):
 
         return footprint(self.blueprint, self.lora, self.fast.label_logits)
 
-    def blank(self) -> Arrays:
-        """The encoders' inputs for one page with one patch and no words."""
-        size = self.config["vision"]["patch_size"] if self.config["vision"] else 1
-        items = np.array([[0, inputs.BOUNDARY, 0, 0]] * 2)
-        return {"patches": np.zeros((1, 3 * size * size), np.uint8), "cells": inputs.cells(1, 1), "items": items}
-
     def filler(self) -> Batch:
         """It runs the encoders that train, as every batch does, and has zeros for the features of frozen ones."""
-        blank, plan = self.blank(), self.blueprint
+        blank, plan = self.blueprint.blank(), self.blueprint
         zeros = {name: np.zeros((1, width), np.float32) for name, width in self._feature_widths().items()}
         view = View(
             "",
@@ -193,7 +172,7 @@ class CreamTask(DocumentTask):
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.document.model import CreamTaskModel
 
-        return CreamTaskModel(self, placement)
+        return CreamTaskModel(self.blueprint, self.lora, self.fast, placement)
 
     def why_not_frozen(self) -> str | None:
         return None if self.blueprint.frozen else "the encoders train"
@@ -219,6 +198,7 @@ class CreamTask(DocumentTask):
         return FrozenEncoders(self.blueprint, placement)
 
     def export(self, weights: str, folder: str, merge: bool) -> float:
+        from raytune_vlm.models.exporting import ON_CPU, with_weights
         from raytune_vlm.tasks.document.export import export
 
-        return export(self, weights, folder, merge)
+        return export(self.blueprint, with_weights(self.build(ON_CPU)), weights, folder, merge)

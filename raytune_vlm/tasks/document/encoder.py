@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from raytune_vlm.models.loading import DTYPES
+from raytune_vlm.models.tensors import cached_form
 from raytune_vlm.tasks.document.assemble import assemble
 from raytune_vlm.tasks.document.blueprint import Blueprint
-from raytune_vlm.tasks.model import cached_form
 from raytune_vlm.tasks.protocol import Arrays, Placement
 
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from raytune_vlm.models import loading, tuning
 from raytune_vlm.models.families import family_of
+from raytune_vlm.models.footprint import Activations, Footprint, count, in_decoder_layer
 from raytune_vlm.models.settings import LoraSettings
 from raytune_vlm.tasks.document.assemble import choose_parts, select_lora, skeleton
 from raytune_vlm.tasks.document.blueprint import Blueprint
-from raytune_vlm.tasks.footprint import Activations, Footprint, count, in_decoder_layer
 
 
 class _Stack(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from raytune_vlm.errors import RecordError
+from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.models.files import ModelFiles
 from raytune_vlm.tasks.document.examples import Example
 from raytune_vlm.tasks.document.page import Page
 
@@ -57,6 +58,24 @@ class Vocabulary:
 
     def spelling(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
+
+
+def load_tokenizer(files: ModelFiles, trust_remote_code: bool, own: bool) -> Any:
+    """`own` is for Cream's tokenizer, as against the language model's."""
+    import transformers
+
+    key, needed = ("model.name", ("bos", "eos", "mask")) if own else ("model.llm", ("eos",))
+    # A saved Cream's config.json points at its copy of the code, which is never run here.
+    options = {"config": transformers.AutoConfig.for_model(**files.config["text"])} if "text" in files.config else {}
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            files.folder(weights=False), trust_remote_code=trust_remote_code, **options
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{key}: cannot load the tokenizer of {files.name}: {error}") from None
+    for name in (name for name in needed if getattr(tokenizer, f"{name}_token_id") is None):
+        raise UserError(f"{key}: the tokenizer of {files.name} has no {name} token")
+    return tokenizer
 
 
 class Items(NamedTuple):

@@ -3,25 +3,24 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from raytune_vlm import storage
-from raytune_vlm.models import kernels, losses, saving, tuning
+from raytune_vlm.models import head, kernels, saving, tuning
 from raytune_vlm.models.loading import DTYPES, load_model
+from raytune_vlm.models.settings import FastSettings, LoraSettings
+from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.document.assemble import assemble, choose_parts, select_lora
-from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED
+from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, Blueprint
 from raytune_vlm.tasks.document.contrast import contrastive_sum
 from raytune_vlm.tasks.document.generate import continue_texts
 from raytune_vlm.tasks.document.modeling_cream import Stack, additive, text_mask
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement
-
-if TYPE_CHECKING:
-    from raytune_vlm.tasks.document.cream_task import CreamTask
 
 Tensors = dict[str, torch.Tensor]
 
@@ -31,26 +30,26 @@ def _in_training(layer: torch.nn.Module, compiled: Any, eager: Any, *given: Any,
 
 
 class CreamTaskModel(TaskModel):
-    def __init__(self, task: "CreamTask", placement: Placement) -> None:
+    def __init__(self, plan: Blueprint, lora: LoraSettings, fast: FastSettings, placement: Placement) -> None:
         super().__init__(placement)
-        self.task, self.plan, self.dtype = task, task.blueprint, DTYPES[placement.precision]
-        plan, seed = self.plan, torch.initial_seed()
+        self.plan, self.lora, self.fast, self.dtype = plan, lora, fast, DTYPES[placement.precision]
+        seed = torch.initial_seed()
         self.llm: Any = None
         if plan.llm:
             self.llm = load_model(plan.llm, plan.llm_settings, placement.precision, placement.device)
         unset_hf_deepspeed_config()  # Cream is put together from whole tensors; the engine shards it afterwards
-        self.cream = assemble(plan, self.dtype, task.model.attention == "eager")
+        self.cream = assemble(plan, self.dtype, plan.model.attention == "eager")
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
         self.parts = choose_parts(self.cream, plan)
         self._places: torch.Tensor | None = None
         if plan.llm:
-            self.selection = select_lora(self.llm, plan, task.lora)
-            self.parts |= tuning.apply(self.llm, self.selection, task.lora)
+            self.selection = select_lora(self.llm, plan, lora)
+            self.parts |= tuning.apply(self.llm, self.selection, lora)
             # A hook, so that whatever the model does to its logits afterwards is kept.
             self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, given: self._chosen(*given))
-            if task.fast.fused_layers and not placement.sharded and not task.lora.dropout:
+            if fast.fused_layers and not placement.sharded:
                 kernels.fuse_lora(self.llm)
-        if task.fast.compile:
+        if fast.compile:
             self._compile()
         for net in filter(None, (self.cream, self.llm)) if placement.checkpointing else ():
             net.activation_checkpointing_enable({"use_reentrant": False})
@@ -83,15 +82,15 @@ class CreamTaskModel(TaskModel):
         memory = cream.join(seen, inputs.get("cells"), read, inputs.get("items"))
         layout, logits, run = (self._through_llm if self.plan.llm else self._alone)(inputs, memory, request.predict)
         labels = len(layout["label_ids"])
-        terms = {"text": losses.summed_loss(logits[:labels], layout["label_ids"])}
+        terms = {"text": sft.loss(head.log_probs(logits[:labels], layout["label_ids"]))}
         if self.training and self.plan.contrasts:  # not by the batch, or a filler would put its rank out of step
             row, token, patch = inputs["pairs"].unbind(1)
             vectors = cream.contrast(torch.cat([read[row, token], seen[row, patch]]))
             terms["contrastive"] = contrastive_sum(vectors, row * seen.shape[1] + patch)
         if not request.predict:
             return terms, []
-        writer = self.task.writer
-        penalty = self.task.options.repetition_penalty or (1.5 if writer.llm else 1.0)
+        writer = self.plan.writer
+        penalty = self.plan.options.repetition_penalty or (1.5 if writer.llm else 1.0)
         first = logits[labels:].unflatten(0, layout["prompt_ends"].shape)
         limit = self.plan.text_limit if batch.members else 1  # a filler keeps no other rank waiting
         return terms, continue_texts(run, first, layout, writer.llm or writer.own, limit, penalty, request)
@@ -110,7 +109,7 @@ class CreamTaskModel(TaskModel):
             rows.append(inputs[f"{name}_fresh"])
             states.append(encoder(inputs, rows[-1]))
         elif request.encode:
-            blank = {key: torch.from_numpy(array[None]).to(rows[0].device) for key, array in self.task.blank().items()}
+            blank = {key: torch.from_numpy(array[None]).to(rows[0].device) for key, array in self.plan.blank().items()}
             encoder(blank, [0])
         return states[0] if len(states) == 1 else torch.cat(states)[torch.cat(rows).argsort()]
 
@@ -120,10 +119,10 @@ class CreamTaskModel(TaskModel):
     def _logits(self, layout: Tensors, predict: bool, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         """At the labels and then, to predict, at each prompt's end."""
         places = torch.cat([layout["label_at"], *[layout["prompt_ends"].flatten()] * predict])
-        self._places = places if self.task.fast.label_logits else None
+        self._places = places if self.fast.label_logits else None
         logits = compute().flatten(0, 1)
         self._places = None
-        return logits if self.task.fast.label_logits else logits[places]
+        return logits if self.fast.label_logits else logits[places]
 
     def _alone(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Any]:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if predict else None
@@ -155,11 +154,11 @@ class CreamTaskModel(TaskModel):
         return 1024 if self.placement.device.type == "cpu" else 8192
 
     def initial_weights(self) -> Tensors:
-        found = saving.match_adapter(self.plan.adapter, self.llm, self.task.lora) if self.plan.adapter else {}
+        found = saving.match_adapter(self.plan.adapter, self.llm, self.lora) if self.plan.adapter else {}
         return {f"llm.{name}": tensor for name, tensor in found.items()}
 
     def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
-        plan, lora = self.plan, self.task.lora
+        plan, lora = self.plan, self.lora
         whole = assemble(plan, torch.float32)  # a fresh copy, because this one may be sharded
         adapter = {}
         for name, tensor in weights.items():
@@ -174,4 +173,4 @@ class CreamTaskModel(TaskModel):
         elif plan.llm and whole.config.llm_weights == MERGED:
             storage.copy_folder(plan.llm.name, os.path.join(folder, MERGED))
         whole.save_pretrained(folder)
-        self.task.writer.own.tokenizer.save_pretrained(folder)
+        self.plan.writer.own.tokenizer.save_pretrained(folder)

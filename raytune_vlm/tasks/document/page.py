@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from raytune_vlm.data.fields import Fields, as_list, as_text
+from raytune_vlm.data.fields import Fields, as_list, as_text, check_characters
 from raytune_vlm.data.images import Picture
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.sources import check_characters
 
 MAX_ITEMS = 100_000
 MAX_CHARACTERS = 100_000

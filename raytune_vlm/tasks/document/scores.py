@@ -9,7 +9,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.tasks.chat import scores as chat
+from raytune_vlm.tasks import text_scores
 from raytune_vlm.tasks.document.page import as_id
 
 Predictions = Sequence[Mapping[str, Any]]
@@ -21,7 +21,7 @@ def _measure(predictions: Predictions) -> dict[str, float]:
         for one in predictions
         for references in [(one["target"], *one.get("also_right", ()))]
     ]
-    lenient = chat.score(predictions)
+    lenient = text_scores.score(predictions)
     return {"anls": lenient["anls"], "ned": fmean(distances), "exact_match": lenient["exact_match"]}
 
 
@@ -40,7 +40,7 @@ def score(predictions: Predictions) -> dict[str, float]:
     return metrics
 
 
-def merit(prediction: Mapping[str, Any]) -> tuple[float, ...]:
+def sort_key(prediction: Mapping[str, Any]) -> tuple[float, ...]:
     """ANLS is 0 for every far miss, so nED sorts those."""
     figures = _measure([prediction])
     return figures["anls"], -figures["ned"]

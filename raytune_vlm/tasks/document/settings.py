@@ -1,13 +1,13 @@
 """The `document` part of the recipe, Cream's keys under `model`, and what a document source may say."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from raytune_vlm.data.settings import Source
+from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.models.settings import ModelSettings
-from raytune_vlm.settings import Location, Settings
-from raytune_vlm.tasks.chat.settings import ChatOptions
+from raytune_vlm.settings import PATH, Location, Settings
 
 Exercise = Literal["qa", "question", "caption", "masked", "highlighted", "read"]
 Level = Literal["word", "phrase", "line", "paragraph"]
@@ -53,7 +53,7 @@ class Mix(Settings):
 
 
 class DocumentSource(Mix, Source):
-    ocr: Location | None = None
+    ocr: Annotated[Location | None, PATH] = None
     """For `docvqa`: the folder of Tesseract's TSV files, laid out as the images are. Default: beside the images."""
     fields: dict[str, str] = {}
     """For `docvqa`: your name for a field, such as `{question: query}`."""
@@ -62,9 +62,9 @@ class DocumentSource(Mix, Source):
 class DocumentModel(ModelSettings):
     """With a BART, an mBART or a saved Cream as `name`, the model is Cream. The keys below are Cream's alone."""
 
-    vision: str | None = None
+    vision: Annotated[str | None, PATH] = None
     """The DINOv2 or CLIP model that the image encoder starts from. A saved Cream holds its own."""
-    llm: str | None = None
+    llm: Annotated[str | None, PATH] = None
     """A causal language model that answers from Cream's queries. `lora` applies to it; rank 0 leaves it frozen."""
     pretrained: bool = True
     """`false` starts a new Cream at random: `name` and `vision` give only the sizes and the tokenizer."""

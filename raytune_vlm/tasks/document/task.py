@@ -15,10 +15,10 @@ from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.data.shards import Row, number
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
+from raytune_vlm.lm import tokens
 from raytune_vlm.models.files import find_model
 from raytune_vlm.settings import fingerprint, plug_in, plug_in_source
-from raytune_vlm.tasks.chat.task import ChatTask
-from raytune_vlm.tasks.document import display, examples, scores
+from raytune_vlm.tasks.document import demo, display, examples, scores
 from raytune_vlm.tasks.document.blueprint import is_cream
 from raytune_vlm.tasks.document.examples import Example
 from raytune_vlm.tasks.document.formats import find_format, ocr_files
@@ -56,7 +56,7 @@ class DocumentTask(Task):
             ("mix", pa.string()),
             ("question_id", pa.string()),
             ("source", pa.string()),
-            *ChatTask.schema,  # for a stock model, the evaluation example's tokens
+            *tokens.SCHEMA,  # for a stock model, the evaluation example's tokens
         ]
     )
     metrics: Mapping[str, Direction] = {"anls": "max", "ned": "min", "exact_match": "max"}
@@ -172,14 +172,12 @@ class DocumentTask(Task):
 
         return self.visit(sample, False, show)
 
-    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
-        return scores.merit(prediction)
+    def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return scores.sort_key(prediction)
 
     @classmethod
     def write_demo(cls, folder: Path) -> str:
-        from raytune_vlm.tasks.document.demo import write_demo
-
-        return write_demo(folder)
+        return demo.write_demo(folder)
 
     def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
         return scores.submission(predictions)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytune_vlm.tasks.graph.fitting import Fitted
+from raytune_vlm.tasks.graph.cache.large import open_large
+from raytune_vlm.tasks.graph.cache.rows import row_labels
+from raytune_vlm.tasks.graph.fit.fitting import Fitted
 from raytune_vlm.tasks.graph.graph import Graph, from_columns
-from raytune_vlm.tasks.graph.large import open_large
-from raytune_vlm.tasks.graph.pretraining import mask, next_tokens
-from raytune_vlm.tasks.graph.rows import row_labels
 from raytune_vlm.tasks.graph.settings import GraphOptions
-from raytune_vlm.tasks.graph.tokens import Tokeniser, Written
-from raytune_vlm.tasks.graph.vocabulary import PAD
+from raytune_vlm.tasks.graph.tokenising.pretraining import mask, next_tokens
+from raytune_vlm.tasks.graph.tokenising.tokens import Tokeniser, Written
+from raytune_vlm.tasks.graph.tokenising.vocabulary import PAD
 from raytune_vlm.tasks.protocol import Arrays, Batch, Sample
 
 NO_VECTOR, HIDDEN_VECTOR, FIRST_VECTOR = range(3)  # what `vector_at` may name

@@ -11,7 +11,7 @@ from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import Settings
 from raytune_vlm.tasks.graph.graph import LIMIT, word_code
 from raytune_vlm.tasks.graph.settings import GraphOptions
-from raytune_vlm.tasks.graph.vocabulary import MAX_CLUSTERS
+from raytune_vlm.tasks.graph.tokenising.vocabulary import MAX_CLUSTERS
 
 
 def check_labels(labels: np.ndarray | None, options: GraphOptions, needed: bool) -> None:

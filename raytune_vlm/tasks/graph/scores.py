@@ -51,7 +51,7 @@ def score(predictions: Sequence[Mapping[str, Any]], labels: Labels, level: str) 
     return {name: found.get(name, math.nan) for name in names(labels, level)}
 
 
-def merit(prediction: Mapping[str, Any], labels: Labels | None, level: str) -> float:
+def sort_key(prediction: Mapping[str, Any], labels: Labels | None, level: str) -> float:
     """Higher is better: the probability given to the truth, or minus the error, averaged over the known labels.
 
     Without `labels` the prediction is a pre-training loss. Of many classes only the chosen one is known.

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, Vali
 
 from raytune_vlm.data.settings import Source
 from raytune_vlm.models.settings import LoraSettings, ModelSettings
-from raytune_vlm.settings import Settings, resolve_path
+from raytune_vlm.settings import NOT_IN_SHARDS, Settings, resolve_path
 
 PRESETS = {  # width and layers
     "tiny": (128, 2),
@@ -125,9 +125,9 @@ class GraphOptions(Settings):
     """What is learnt. Classification with several label columns is multi-label. The last two pre-train."""
     level: Literal["graph", "node", "all_nodes", "edge"] = "graph"
     """What has a label: the graph, one node, each of a graph's nodes, or a pair of nodes."""
-    loss: Literal["auto", "l1", "auc"] = "auto"
+    loss: Annotated[Literal["auto", "l1", "auc"], NOT_IN_SHARDS] = "auto"
     """`auto` is cross-entropy or squared error. `l1` is for regression, and `auc` for two classes."""
-    task_ratio: float = Field(1, gt=0, le=1)
+    task_ratio: Annotated[float, NOT_IN_SHARDS] = Field(1, gt=0, le=1)
     """The labels' share of the loss. The rest is for predicting the next token."""
     labels: Names = []
     """The label fields of a table or of JSON; `*` matches any text. Default: `label`, `y` or `target`."""
@@ -151,7 +151,7 @@ class GraphOptions(Settings):
     """A row for each visited node; rows for nodes and edges in turn; or a position for each token."""
     type_slot: bool = True
     """Rows: a slot holds each step's type. Without it edges lose their direction, and a jump takes a row."""
-    indices: Literal["cyclic", "ordered", "random"] = "cyclic"
+    indices: Annotated[Literal["cyclic", "ordered", "random"], NOT_IN_SHARDS] = "cyclic"
     """Nodes are numbered as they appear, from a random start or from 0; or they get random numbers."""
     scope: int = Field(512, ge=2, le=4096)
     """How many node numbers there are, and so the most nodes in a graph or subgraph."""
@@ -159,7 +159,7 @@ class GraphOptions(Settings):
     """Flat: a node number from this one up takes two tokens."""
     placement: Literal["first", "last", "random", "all", "mix"] = "first"
     """Flat: which visits of a node or edge carry its attributes. `mix` draws one of the first three each time."""
-    shuffle_attributes: bool = False
+    shuffle_attributes: Annotated[bool, NOT_IN_SHARDS] = False
     """Flat: write categorical attributes in random order."""
     ignored_value: int | None = None
     """Flat: leave out attributes of this value."""
@@ -171,7 +171,7 @@ class GraphOptions(Settings):
     """A value has the same token in every column."""
     max_length: int = Field(1024, ge=8, le=65536)
     """Most positions in a sequence. A larger graph is rejected; a subgraph is made smaller."""
-    walks: int = Field(1, ge=1, le=256)
+    walks: Annotated[int, NOT_IN_SHARDS] = Field(1, ge=1, le=256)
     """Walks whose outputs are averaged in evaluation and prediction."""
     neighbours: list[tuple[PositiveInt, PositiveInt]] = Field([(1, 14)], min_length=1)
     """`[depth, fan-out]` of the subgraph around a target in one large graph. One entry is drawn for each visit."""
@@ -185,11 +185,11 @@ class GraphOptions(Settings):
     """Any two unlinked nodes; or the edge with its head, its tail or its relation replaced."""
     frequency_weights: bool = False
     """In a knowledge graph, weigh a triple down the more often its head and its tail have that relation."""
-    mask_ratio: Annotated[float, Field(gt=0, le=1)] | Literal["power", "cosine"] = "power"
+    mask_ratio: Annotated[Annotated[float, Field(gt=0, le=1)] | Literal["power", "cosine"], NOT_IN_SHARDS] = "power"
     """The share chosen for masking: fixed, or drawn for each graph as 1 - u^`mask_power` or cos(πu/2)."""
-    mask_power: float = Field(1, gt=0)
+    mask_power: Annotated[float, NOT_IN_SHARDS] = Field(1, gt=0)
     """Lower values mask less."""
-    mask_shares: Shares = (0.8, 0.0, 0.2)
+    mask_shares: Annotated[Shares, NOT_IN_SHARDS] = (0.8, 0.0, 0.2)
     """Of what is chosen, the shares that are masked, replaced at random, and kept."""
 
     @property

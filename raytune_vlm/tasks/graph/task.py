@@ -13,17 +13,20 @@ from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, Shard
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import UserError
+from raytune_vlm.models.files import check_base
+from raytune_vlm.models.footprint import Footprint
 from raytune_vlm.models.settings import FastSettings, LoraSettings
-from raytune_vlm.settings import fingerprint, plug_in_source
-from raytune_vlm.tasks.footprint import Footprint
-from raytune_vlm.tasks.graph import demo, fitting, kernels, rows, scores
-from raytune_vlm.tasks.graph.fitting import Fitted
+from raytune_vlm.settings import NOT_IN_SHARDS, fingerprint, plug_in_source
+from raytune_vlm.tasks.graph import demo, scores
+from raytune_vlm.tasks.graph.cache import rows
+from raytune_vlm.tasks.graph.fit import fitting
+from raytune_vlm.tasks.graph.fit.fitting import Fitted
+from raytune_vlm.tasks.graph.fit.survey import surveys
 from raytune_vlm.tasks.graph.graph import Example, words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
+from raytune_vlm.tasks.graph.modeling.start import GraphSpec, find_start
 from raytune_vlm.tasks.graph.settings import GraphLora, GraphModelSettings, GraphOptions, GraphSource
-from raytune_vlm.tasks.graph.start import find_start
-from raytune_vlm.tasks.graph.survey import surveys
-from raytune_vlm.tasks.graph.vocabulary import count_slots
+from raytune_vlm.tasks.graph.tokenising import kernels
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample, Task
 from raytune_vlm.tasks.view import View
 
@@ -32,8 +35,6 @@ if TYPE_CHECKING:
     from raytune_vlm.tasks.model import TaskModel
 
 _READER_VERSION = 1  # raise it when the same record would give another row
-_NOT_READ = {"loss", "task_ratio", "indices", "walks", "shuffle_attributes", "mask_ratio", "mask_power", "mask_shares"}
-_DROPOUTS = {f"{place}_dropout" for place in ("attention", "embed", "float", "mlp", "path", "head")}
 
 
 class GraphTask(Task):
@@ -46,7 +47,7 @@ class GraphTask(Task):
     Lora = GraphLora
     schema = rows.SCHEMA
     metrics: Mapping[str, Direction] = scores.METRICS
-    scores_plain = True
+    scores_non_ema = True
     model: GraphModelSettings
     options: GraphOptions
 
@@ -56,6 +57,7 @@ class GraphTask(Task):
         super().__init__(model, lora, fast, options)
         self.start = find_start(model, options.max_length)
         folder = self.start.adapter or self.start.base
+        self._notes = check_base(self.start.adapter, self.start.files) if folder else []
         self._saved = self._fitted = Fitted.read(folder, options) if folder else None
         shares = {"labels": options.task_ratio, "tokens": 1 - options.task_ratio}
         self.terms = {"tokens": 1.0} if options.pretrains else {name: share for name, share in shares.items() if share}
@@ -93,7 +95,8 @@ class GraphTask(Task):
         }
         if reasons := [reason for reason, applies in refusals.items() if applies]:
             raise UserError("\n".join(reasons))
-        return [] if kernels.COMPILED else ["Walks are drawn in plain Python; pip install '.[graph]' compiles them."]
+        slow = "Walks are drawn in pure Python; pip install '.[graph]' compiles them."
+        return self._notes + [slow] * (not kernels.COMPILED)
 
     def needs_fit(self) -> bool:
         labels = self._fitted and self._fitted.labels
@@ -118,12 +121,12 @@ class GraphTask(Task):
         fitting.settle_widths(
             found, [*self.fitted.widths, columns], "the model" if self._saved else "the training data"
         )
-        self.doubts = fitting.look_alikes(found)
+        self.warnings = fitting.look_alikes(found)
         if options.loss == "auc" and not self.labels.binary:
             raise UserError("graph.loss: auc needs one label with two classes")
         if self.start.adapter and self._saved and self._saved.labels != self.fitted.labels:
             raise UserError("model.init_from: the adapter has other labels; `export --merge` it and start from that")
-        if not self.start.adapter and self.start.base and not train and not self.keeps_head():
+        if not self.start.adapter and self.start.base and not train and not self.spec.keeps_head():
             raise UserError("model.head_layers: the saved model's head has other sizes")
         self.metrics = {
             n: scores.METRICS[n] for n in ([] if options.pretrains else scores.names(self.labels, options.level))
@@ -131,36 +134,20 @@ class GraphTask(Task):
         if self.model.parts or self.model.freeze_layers or self.lora.rank:  # worth importing the model's code for
             self.footprint()  # refuses parts and linears that the model lacks
 
-    def config(self) -> dict[str, Any]:
-        """The arguments of a GraphConfig."""
-        options, model, fitted = self.options, self.model, self.fitted
-        flat, headed = options.tokens == "flat", options.objective in ("classification", "regression")
-        return {
-            **self.start.shape,
-            **model.model_dump(include={"initializer_range", *_DROPOUTS}),
-            "vocab_size": len(fitted.vocabulary),
-            "slots": count_slots(options, fitted.vocabulary),
-            "vector_size": len(fitted.scales) + 1 if fitted.scales and not flat else 0,
-            "causal": options.predicts_next if model.causal is None else model.causal,
-            "head_sizes": [*model.head_layers, self.labels.outputs] if headed else None,
-            "head_bias": options.objective == "regression",
-            "predicts_tokens": "tokens" in self.terms,
-        }
-
-    def keeps_head(self) -> bool:
-        """Whether the base model's head was made for these very labels."""
-        same = self._saved is not None and (self.options.pretrains or self._saved.labels == self.fitted.labels)
-        return same and not self.start.adapter and self.config()["head_sizes"] in (None, self.start.head_sizes)
+    @property
+    def spec(self) -> GraphSpec:
+        return GraphSpec(self.model, self.lora, self.options, self.start, self.fitted, self._saved, self.seed)
 
     def model_key(self) -> str:
         chosen = self.options.model_dump(mode="json", exclude_defaults=True)
         return fingerprint(self.start.digests, self.start.shape, self.fitted.files(), chosen, self.seed)
 
     def reader_key(self, source: GraphSource) -> str:
-        return fingerprint(_READER_VERSION, self.options.for_key(exclude=_NOT_READ), plug_in_source(source.format))
+        unread = self.options.declared(NOT_IN_SHARDS)
+        return fingerprint(_READER_VERSION, self.options.for_key(exclude=unread), plug_in_source(source.format))
 
     def units(self, source: GraphSource, labelled: bool) -> Iterator[Unit]:
-        from raytune_vlm.tasks.graph.formats import units
+        from raytune_vlm.tasks.graph.readers.formats import units
 
         return units(source, self.options, self.cache, labelled and not self.options.pretrains)
 
@@ -193,9 +180,9 @@ class GraphTask(Task):
         return self.collate([sample], 1, training=True)[0].as_filler()
 
     def build(self, placement: Placement) -> "TaskModel":
-        from raytune_vlm.tasks.graph.model import GraphModel
+        from raytune_vlm.tasks.graph.modeling.model import GraphModel
 
-        return GraphModel(self, placement)
+        return GraphModel(self.spec, self.fast, placement)
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if not row["labels"]:
@@ -208,31 +195,32 @@ class GraphTask(Task):
         return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)
 
     def view(self, sample: Sample) -> View:
-        from raytune_vlm.tasks.graph import display
+        from raytune_vlm.tasks.graph.pages import display
 
         return display.view(self.collator, sample)
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
-        from raytune_vlm.tasks.graph import display
+        from raytune_vlm.tasks.graph.pages import display
 
         return display.illustrate(self.collator, sample, prediction)
 
-    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
-        return (scores.merit(prediction, None if self.options.pretrains else self.labels, self.options.level),)
+    def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return (scores.sort_key(prediction, None if self.options.pretrains else self.labels, self.options.level),)
 
     def subjects(self, shard: Shard) -> pa.ListArray:
         return rows.subjects(shard)
 
     def footprint(self) -> Footprint:
-        from raytune_vlm.tasks.graph.model import footprint
+        from raytune_vlm.tasks.graph.modeling.model import footprint
 
-        return footprint(self)
+        return footprint(self.spec)
 
     @classmethod
     def write_demo(cls, folder: Path) -> str:
         return demo.write_demo(folder)
 
     def export(self, weights: str, folder: str, merge: bool) -> float:
-        from raytune_vlm.tasks.graph.export import export
+        from raytune_vlm.models.exporting import ON_CPU, with_weights
+        from raytune_vlm.tasks.graph.modeling.export import export
 
-        return export(self, weights, folder, merge)
+        return export(self.spec, with_weights(self.build(ON_CPU)), self.filler(), weights, folder, merge)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raytune_vlm.tasks.chat.conversation import Conversation, Image, Text, Turn
+from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.tasks.gui.geometry import Frame, centre
 from raytune_vlm.tasks.gui.records import Action, Element
 

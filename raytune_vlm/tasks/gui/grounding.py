@@ -3,15 +3,15 @@
 import re
 from typing import get_args
 
+from raytune_vlm.data.fields import IMAGE as COMMON_IMAGE
 from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.chat.formats import IMAGE as CHAT_IMAGE
 from raytune_vlm.tasks.gui.geometry import corners, on_screen, span_of
 from raytune_vlm.tasks.gui.records import Context, Element, Screen, declared_size, numbers
 from raytune_vlm.tasks.gui.settings import Grounding
 
-IMAGE = (*CHAT_IMAGE, "screenshot", "img_url", "img_filename")
+IMAGE = (*COMMON_IMAGE, "screenshot", "img_url", "img_filename")
 INSTRUCTION = ("instruction", "query", "description", "task")
 BOX = ("box", "bbox")
 BOX_COLUMNS = {

@@ -1,19 +1,17 @@
-"""The chat model, with layers that skip some of a screenshot's tokens."""
+"""A language model with layers that skip some of a screenshot's tokens."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from raytune_vlm.lm.packed import PackedModel, paths_of
+from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.models.attention import Masked
-from raytune_vlm.tasks.chat.model import ChatModel
+from raytune_vlm.tasks.gui.settings import Selection
 from raytune_vlm.tasks.protocol import Batch, Placement
-
-if TYPE_CHECKING:
-    from raytune_vlm.tasks.gui.task import GuiTask
 
 
 @dataclass
@@ -40,26 +38,22 @@ def _skipping(forward: Any, hidden: torch.Tensor, **options: Any) -> torch.Tenso
     return hidden.index_copy(1, layout.kept, forward(hidden.index_select(1, layout.kept), **options))
 
 
-class GuiModel(ChatModel):
-    task: "GuiTask"
+class TokenSkippingModel(PackedModel):
+    def __init__(self, spec: ModelSpec, placement: Placement, selection: Selection) -> None:
+        super().__init__(spec, placement)
+        layers = self.decoder.layers
+        flagged = selection.flagged(len(layers))
+        for at in flagged:
+            layers[at].forward = functools.partial(_skipping, layers[at].forward)
+        self._last_skips = len(layers) - 1 in flagged
 
-    def __init__(self, task: "GuiTask", placement: Placement) -> None:
-        super().__init__(task, placement)
-        self._last_skips = False
-        if task.options.selection.ratio:
-            layers = self.decoder.layers
-            flagged = task.options.selection.flagged(len(layers))
-            for at in flagged:
-                layers[at].forward = functools.partial(_skipping, layers[at].forward)
-            self._last_skips = len(layers) - 1 in flagged
-
-    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], paths: list[np.ndarray]) -> tuple[Any, Any]:
-        whole, needed = super().lay_out(batch, inputs, paths)
+    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor]) -> tuple[Any, Any]:
+        whole, needed = super().lay_out(batch, inputs)
         if "kept" not in inputs:
             return whole, needed
         keep = np.zeros(inputs["ids"].shape[1], bool)
         keep[batch.arrays["kept"]] = True
-        place = np.cumsum(keep) - 1
+        place, paths = np.cumsum(keep) - 1, paths_of(batch)
         reused = [int(keep[path[:count]].sum()) for path, count in zip(paths, batch.info["reused"], strict=True)]
         thin = self._layout([place[path[keep[path]]] for path in paths], reused)
         needed = torch.searchsorted(inputs["kept"], needed) if self._last_skips else needed
@@ -70,7 +64,3 @@ class GuiModel(ChatModel):
             return mask
         thin = torch.cat([mask.mask[..., layout.kept], mask.mask[..., layout.size :]], -1)
         return Thinned(mask, Masked(thin, mask.eager))
-
-    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
-        super().save(folder, weights)
-        self.task.write_convention(folder)

@@ -13,8 +13,8 @@ import pyarrow as pa
 from raytune_vlm.data.images import Picture, decode
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import RecordError
+from raytune_vlm.lm.tokens import Tokeniser, TooLong
 from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.chat.tokens import Tokeniser, TooLong
 from raytune_vlm.tasks.gui import uigraph
 from raytune_vlm.tasks.gui.records import Context, Move, Screen
 from raytune_vlm.tasks.gui.views import Viewer

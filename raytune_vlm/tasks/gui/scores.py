@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from raytune_vlm.tasks.chat import scores as text_scores
+from raytune_vlm.tasks import text_scores
 from raytune_vlm.tasks.gui import aitw
 from raytune_vlm.tasks.gui.answers import parse_actions, parse_place
 from raytune_vlm.tasks.gui.geometry import Frame, centre, divided, inside, overlap
@@ -85,7 +85,7 @@ def _first_place(text: str, task: str) -> list[float] | None:
     return actions[0].position if actions else None
 
 
-def merit(one: Mapping[str, Any]) -> tuple[float, ...]:
+def sort_key(one: Mapping[str, Any]) -> tuple[float, ...]:
     """How right an answer is, whether it names the right action, whether it parses, and how near it comes."""
     if one["task"].endswith("2text"):
         figures = text_scores.score([one])

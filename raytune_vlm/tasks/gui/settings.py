@@ -1,12 +1,12 @@
 """The `gui` part of the recipe, and what a GUI source may say."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from raytune_vlm.data.settings import Source
-from raytune_vlm.settings import Location, Settings
-from raytune_vlm.tasks.chat.settings import ChatOptions
+from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.settings import NOT_IN_SHARDS, Location, Settings
 from raytune_vlm.tasks.gui.prompts import Prompts
 
 Units = Literal["relative", "thousandths", "pixels"]
@@ -48,17 +48,17 @@ class History(Settings):
 
 
 class Selection(Settings):
-    ratio: float = Field(0, ge=0, le=1)
+    ratio: Annotated[float, NOT_IN_SHARDS] = Field(0, ge=0, le=1)
     """Share of each UI-graph component that flagged layers skip. 0 switches selection off."""
-    layers: Literal["alternate", "all"] | list[tuple[int, int, bool]] = "alternate"
+    layers: Annotated[Literal["alternate", "all"] | list[tuple[int, int, bool]], NOT_IN_SHARDS] = "alternate"
     """`alternate` flags layers 2, 4, … but never the last. Or `[first, last, flag]` triples, counted from 1."""
     threshold: float = Field(1, gt=0)
     """Neighbouring cells join a component when their normalised pixels are closer than this."""
-    pick: Literal["uniform", "random"] = "uniform"
+    pick: Annotated[Literal["uniform", "random"], NOT_IN_SHARDS] = "uniform"
     """Which of a component's tokens stay. Evaluation always picks uniformly."""
-    components: Literal["graph", "random"] = "graph"
+    components: Annotated[Literal["graph", "random"], NOT_IN_SHARDS] = "graph"
     """`random` is an ablation: as many components, with their cells drawn by chance."""
-    in_evaluation: bool = False
+    in_evaluation: Annotated[bool, NOT_IN_SHARDS] = False
     """Skip tokens in evaluation and prediction too."""
 
     @field_validator("layers")
@@ -81,13 +81,13 @@ class GuiOptions(ChatOptions):
     """`shorten` drops a navigation sample's oldest steps. A drawn conversation always drops turns until it fits."""
     coordinates: Literal["auto"] | Units = "auto"
     """How the model writes positions. `auto`: as its weights were trained here, or else as its family does."""
-    tasks: dict[Grounding, NonNegativeFloat] = {"text2point": 1}
+    tasks: Annotated[dict[Grounding, NonNegativeFloat], NOT_IN_SHARDS] = {"text2point": 1}
     """Weights of `text2point`, `text2bbox`, `point2text` and `bbox2text`."""
-    crop: tuple[float, float] = (1, 1)
+    crop: Annotated[tuple[float, float], NOT_IN_SHARDS] = (1, 1)
     """Least and most scale of a grounding screenshot's sides: below 1 crops, above 1 pads. At most 3."""
     image_position: Literal["first", "middle", "last", "random"] = "middle"
     """Where a grounding screenshot goes: before the instruction, before the query, after both, or any of these."""
-    vary_prompts: bool = True
+    vary_prompts: Annotated[bool, NOT_IN_SHARDS] = True
     """Draw a wording from `gui.prompts` in training. Evaluation always takes the first."""
     prompts: Prompts = Prompts()
     history: History = History()

@@ -1,4 +1,4 @@
-"""The `gui` task. It stores examples, words them anew on every visit, and hands the result to the chat model."""
+"""The `gui` task. It stores examples, words them anew on every visit, and hands the result to a language model."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,31 +12,31 @@ from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.chat.task import ChatTask
-from raytune_vlm.tasks.chat.tokens import Tokeniser
-from raytune_vlm.tasks.gui import convention, display, formats, scores
+from raytune_vlm.tasks.gui import convention, demo, display, formats, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
+from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample
 from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
-    from raytune_vlm.tasks.model import TaskModel
+    from raytune_vlm.lm.model import LanguageModel
 
 _READER_VERSION = 1  # raise it when the same record would give another row
 _FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
 
 
-class GuiTask(ChatTask):
+class GuiTask(LanguageTask):
     name = "gui"
     Options = GuiOptions
-    Source = GuiSource  # type: ignore[assignment]
+    Source = GuiSource
     schema = SCHEMA
     metrics: Mapping[str, Direction] = scores.METRICS
     options: GuiOptions
@@ -47,18 +47,19 @@ class GuiTask(ChatTask):
         usual = self._saved or convention.of_family(self.files.config.get("model_type", ""))
         self.coordinates = usual if options.coordinates == "auto" else options.coordinates
 
-    def _tokeniser(self, processor: Any) -> Tokeniser:
-        """It never shortens: cutting a prompt's middle would cut the action space."""
-        images = getattr(processor, "image_processor", None)
-        if not self.family.opaque and getattr(images, "do_center_crop", False):
+    def chat_options(self) -> tuple[ChatOptions, str]:
+        """The tokeniser never shortens: cutting a prompt's middle would cut the action space."""
+        shared = self.options.model_dump(include=set(ChatOptions.model_fields))
+        return ChatOptions(**shared | {"overlong": "reject"}), self.name
+
+    @property
+    def viewer(self) -> Viewer:
+        images = getattr(self.tokeniser.processor, "image_processor", None)
+        if not self.family.generic and getattr(images, "do_center_crop", False):
             raise UserError(
                 "model.processor: it would cut the sides off each screenshot; resize instead, "
                 "as in {do_center_crop: false, size: {height: 336, width: 336}}"
             )
-        return Tokeniser(processor, self.family, self.options.model_copy(update={"overlong": "reject"}), self.name)
-
-    @property
-    def viewer(self) -> Viewer:
         return Viewer(self.tokeniser, self.options, self.coordinates)
 
     def check(self) -> list[str]:
@@ -88,7 +89,11 @@ class GuiTask(ChatTask):
         )
 
     def reader_key(self, source: Any) -> str:
-        return fingerprint(_READER_VERSION, self._text_key, self.coordinates, plug_in_source(source.format))
+        """Of the settings that draws use, rows depend only on the heaviest task and on whether tokens are selected."""
+        options = self.options
+        tokens = self.lm.tokens_key(type(options)(**options.for_shards()).model_dump())
+        drawn = [options.heaviest()] * (options.heaviest() != _FINDING[0]) + ["graphs"] * bool(options.selection.ratio)
+        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), *drawn)
 
     def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
         if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
@@ -123,15 +128,16 @@ class GuiTask(ChatTask):
         chats, masks = zip(*(visit(self.viewer, sample, training, selects) for sample in samples), strict=True)
         if not selects:
             return super().collate(chats, budget, training)
-        batches = self._collate(chats, budget, padded=False)
+        batches = self.lm.collate(chats, budget)
         for batch in batches:
             mark_kept(batch, masks)
         return batches
 
-    def build(self, placement: Placement) -> "TaskModel":
-        from raytune_vlm.tasks.gui.model import GuiModel
+    def load(self, placement: Placement) -> "LanguageModel":
+        from raytune_vlm.tasks.gui.model import TokenSkippingModel
 
-        return GuiModel(self, placement)
+        selection = self.options.selection
+        return TokenSkippingModel(self.lm, placement, selection) if selection.ratio else super().load(placement)
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return json.loads(row["reference"])
@@ -146,22 +152,15 @@ class GuiTask(ChatTask):
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         return display.illustrate(sample, prediction)
 
-    def merit(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
-        return scores.merit(prediction)
+    def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return scores.sort_key(prediction)
 
     @classmethod
     def write_demo(cls, folder: Path) -> str:
-        from raytune_vlm.tasks.gui.demo import write_demo
-
-        return write_demo(folder)
+        return demo.write_demo(folder)
 
     def why_not_frozen(self) -> str | None:
         return "gui.crop changes them on every visit" if self.options.crop != (1, 1) else super().why_not_frozen()
 
-    def write_convention(self, folder: str) -> None:
+    def save_extras(self, folder: str) -> None:
         convention.write(folder, self.coordinates, self.options.prompts.model_dump())
-
-    def export(self, weights: str, folder: str, merge: bool) -> float:
-        error = super().export(weights, folder, merge)
-        self.write_convention(folder)
-        return error

@@ -9,7 +9,7 @@ import numpy as np
 
 from raytune_vlm.data.images import Picture, as_file, decode
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.chat.tokens import Tokeniser, Tokens
+from raytune_vlm.lm.tokens import Tokeniser, Tokens
 from raytune_vlm.tasks.gui import compose
 from raytune_vlm.tasks.gui.geometry import Frame, Window, span_of
 from raytune_vlm.tasks.gui.records import Action, Element

@@ -1,0 +1,92 @@
+"""The last stage: the frozen encoder's features, cached where that saves work."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.plan import Plan
+from raytune_vlm.data.shards import SampleSet, Shard
+from raytune_vlm.events import NoteEvent, Sink
+from raytune_vlm.jobs.prepare.splits import Splits
+from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.models.settings import Precision
+from raytune_vlm.recipe import Recipe
+from raytune_vlm.tasks.protocol import TaskEncoder
+from raytune_vlm.training.settings import EvalSettings
+
+Visits = Mapping[str, Sequence[float]]  # how often each sample of each set of a split will be seen
+
+
+def training_visits(plan: Plan, scoring: EvalSettings, splits: Splits, runs: int = 1) -> Visits:
+    validation, epochs = splits.sets["validation"], sum(phase.steps // phase.epoch_steps for phase in plan.phases)
+    rounds = plan.steps // scoring.every if scoring.every else -(-epochs // scoring.every_epochs)
+    scored = Plan.once(validation, 1, scoring.max_samples).steps / max(splits.counts()["validation"], 1)
+    return {
+        "train": [runs * plan.passes(at) for at in range(len(plan.sets))],
+        "validation": [scored * (runs * max(rounds, 1) + scoring.before)] * len(validation),
+        "test": [runs] * len(splits.sets["test"]),
+    }
+
+
+def worth_encoding(recipe: Recipe, task: TaskEncoder, splits: Splits, visits: Visits) -> list[Shard]:
+    wanted = not task.why_not_frozen() and recipe.fast.features
+    seen = [pair for name in visits for pair in zip(splits.sets[name], visits[name], strict=True)]
+    chosen = [one for one, times in seen if wanted is True or (wanted and _repeats(one, times))]
+    return list({shard.digest: shard for one in chosen for shard in one.shards}.values())
+
+
+def _repeats(one: SampleSet, times: float) -> bool:
+    """Whether the encoder would otherwise run more often than there are images."""
+    return times * sum(shard.image_uses for shard in one.shards) > 1.05 * sum(shard.images for shard in one.shards)
+
+
+def with_features(
+    recipe: Recipe,
+    task: TaskEncoder,
+    splits: Splits,
+    visits: Visits,
+    runtime: Runtime,
+    sink: Sink,
+    build: Callable[..., float] | None = None,
+) -> Splits:
+    """Each set whose features are complete points at them. Those missing come from `build`, by default Ray Data."""
+    if not recipe.fast.features or not any(shard.images for shard in splits.shards(*visits)):
+        return splits
+    if reason := task.why_not_frozen():
+        sink(NoteEvent(f"Image features are not cached: {reason}."))
+        return splits
+    precision, seconds, reason = runtime.layout(recipe).precision, 0.0, "each is seen only once"
+    store, sets = FeatureStore.of(recipe.data.cache, task.encoder_key(precision)), dict(splits.sets)
+    missing = [shard for shard in worth_encoding(recipe, task, splits, visits) if not store.covers(shard)]
+    if (needed := feature_bytes(missing, precision)) > 0.9 * _free_bytes(store.folder):
+        reason = f"they need {needed / 1e9:.1f} GB, which the disk of data.cache lacks"
+    elif missing:
+        seconds = (build or _on_ray)(runtime, task, precision, store, missing, sink)
+        for shard in missing:
+            store.mark_covered(shard)
+    for name in visits:
+        sets[name] = [replace(s, features=store.folder) if all(map(store.covers, s.shards)) else s for s in sets[name]]
+        if not all(one.features for one in sets[name]):
+            sink(NoteEvent(f"The features of {name} images are not cached: {reason}."))
+    return replace(splits, sets={name: tuple(some) for name, some in sets.items()}, encoding_seconds=seconds)
+
+
+def _on_ray(*given: Any) -> float:
+    from raytune_vlm.jobs.ray.datasets import build_features
+
+    return build_features(*given)
+
+
+def feature_bytes(shards: Sequence[Shard], precision: Precision) -> int:
+    return sum(shard.encoded_bytes for shard in shards) // (1 if precision == "fp32" else 2)
+
+
+def _free_bytes(uri: str) -> float:
+    if not storage.is_local(uri):
+        return float("inf")
+    path = Path(storage.locate(uri)[1])
+    return shutil.disk_usage(next(folder for folder in [path, *path.parents] if folder.exists())).free

@@ -1,0 +1,29 @@
+"""The first stage: a recipe's task, checked before any data is read."""
+
+from raytune_vlm.errors import UserError
+from raytune_vlm.events import NoteEvent, Sink
+from raytune_vlm.models.settings import Device
+from raytune_vlm.recipe import Recipe
+from raytune_vlm.tasks.protocol import Task, TaskBuilder
+
+
+def checked_task(recipe: Recipe, device: Device, sink: Sink) -> Task:
+    zero, task = recipe.layout(device).zero, recipe.make_task()
+    for note in task.check():
+        sink(NoteEvent(note))
+    _require_shardable(task, zero)
+    return task
+
+
+def check_trials(recipe: Recipe, task: Task, device: Device) -> None:
+    """Try every value that a sweep lists, before any trial starts."""
+    for varied in recipe.variants():
+        zero, own = varied.layout(device).zero, task
+        if any(getattr(varied, key) != getattr(recipe, key) for key in ("model", "lora", "fast", task.name)):
+            (own := varied.make_task()).check()
+        _require_shardable(own, zero)
+
+
+def _require_shardable(task: TaskBuilder, zero: int) -> None:
+    if zero == 3 and (reason := task.why_not_sharded()):
+        raise UserError(f"scale.zero: {reason}")

@@ -1,0 +1,1 @@
+"""Starting or joining Ray, its datasets, and the trainer with its workers."""

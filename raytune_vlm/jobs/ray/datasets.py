@@ -1,0 +1,195 @@
+"""The Ray Data pipelines: sources to shards, images to features, and the plan to steps."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from safetensors.numpy import load, save
+
+from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.shards import Shard, ShardImages
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.events import ProgressEvent, Sink
+from raytune_vlm.jobs.ray.runtime import Runtime, cores, data_context, model_environment
+from raytune_vlm.models.settings import Precision
+from raytune_vlm.tasks.features import FeatureWriter
+from raytune_vlm.tasks.protocol import Placement, Step, TaskEncoder
+from raytune_vlm.tasks.reading import Reading
+from raytune_vlm.tasks.steps import StepMaker
+
+OUT_OF_MEMORY = "the GPU ran out of memory; lower scale.micro_batch_tokens, or see docs/training.md"
+READ_AHEAD = 16  # most steps in one dataset; a worker holds two datasets
+_READ_AHEAD_BYTES = 1 << 27
+_IMAGES_A_TASK = 32
+_HOLD_SECONDS = 300
+_makers: dict[str, StepMaker] = {}
+_held: list[tuple[float, Any]] = []
+
+
+def numbered(numbers: Sequence[int], blocks: int | None = None) -> Any:
+    data_context()
+    return ray.data.from_items([{"number": n} for n in numbers], override_num_blocks=blocks or len(numbers))
+
+
+def rows_of(dataset: Any) -> Iterator[dict[str, Any]]:
+    """A dataset's rows as they come, with our own errors unwrapped from Ray's."""
+    try:
+        for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from batch.to_pylist()
+    except Exception as error:
+        raise explained(error) or error from None
+
+
+def explained(error: BaseException | None) -> Exception | None:
+    while error is not None:
+        if type(error) in (UserError, RunError):
+            return error  # type: ignore[return-value]
+        if type(error).__name__ == "OutOfMemoryError" and type(error).__module__ == "torch":
+            return RunError(OUT_OF_MEMORY)
+        if type(error) in (OSError, FileNotFoundError, PermissionError):
+            return RunError(f"storage failed: {error}")
+        error = getattr(error, "cause", None) or error.__cause__
+    return None
+
+
+def build_shards(runtime: Runtime, readings: Sequence[Reading], sink: Sink) -> None:
+    runtime.start()
+    size = -(-len(readings) // 256)
+    parts = [ray.put(readings[at : at + size]) for at in range(0, len(readings), size)]
+
+    def build(row: dict[str, int]) -> dict[str, int]:
+        for reading in (part := ray.get(parts[row["number"]])):
+            reading.run()
+        return {"count": len(part)}
+
+    pool = ray.data.TaskPoolStrategy(cores() if runtime.local else None)
+    dataset = numbered(range(len(parts))).map(build, compute=pool)
+    list(follow(dataset, "Reading data", len(readings), sink))
+
+
+def follow(dataset: Any, name: str, total: int, sink: Sink) -> Iterator[dict[str, Any]]:
+    """The rows of a dataset, each with a `count` of how much it did."""
+    sink(ProgressEvent(name, done := 0, total))
+    for row in rows_of(dataset):
+        sink(ProgressEvent(name, done := done + row["count"], total))
+        yield row
+
+
+def placed(precision: Precision, threads: int) -> Placement:
+    """For a pool's actor. It must build its model on first use, since Ray Data retries a failed constructor."""
+    import torch
+
+    torch.set_num_threads(threads)
+    return Placement(torch.device("cuda" if ray.get_gpu_ids() else "cpu"), precision)
+
+
+def on_pool(runtime: Runtime, size: int, task: object, precision: Precision, *more: Any) -> dict[str, Any]:
+    """Options for a pool of as many actors as training has workers. It ends with its dataset and frees the GPUs."""
+    wanted = runtime.worker_resources()
+    return {
+        "compute": ray.data.ActorPoolStrategy(
+            size=max(min(runtime.scale.most * runtime.runs, runtime.room(), size), 1)
+        ),
+        "fn_constructor_args": (task, precision, wanted["CPU"], *more),
+        "num_cpus": wanted["CPU"],
+        "num_gpus": wanted.get("GPU", 0),
+        "runtime_env": model_environment(),
+    }
+
+
+class _Encoder(FeatureWriter):
+    def __init__(self, task: TaskEncoder, precision: Precision, threads: int, store: FeatureStore) -> None:
+        super().__init__(task, placed(precision, threads), store)
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
+        _, began = self.encode, time.time()
+        pairs = zip(batch["key"], batch["pixels"], strict=True)
+        self.write({key: load(pixels) for key, pixels in pairs if not self.store.has(key)})
+        return {"count": [len(batch["key"])], "began": [began]}
+
+
+def build_features(
+    runtime: Runtime, task: TaskEncoder, precision: Precision, store: FeatureStore, shards: Sequence[Shard], sink: Sink
+) -> float:
+    """Returns the seconds from the first image's encoding to the last, which leaves out starting the actors."""
+    runtime.start()
+    parts = [(shard.uri, start) for shard in shards for start in range(0, shard.images, _IMAGES_A_TASK)]
+
+    def preprocess(batch: Any) -> Iterator[dict[str, list[Any]]]:
+        for uri, start in (parts[number] for number in batch["number"]):
+            images = ShardImages(uri)
+            for key in images.keys[start : start + _IMAGES_A_TASK]:
+                yield {"key": [key], "pixels": [b"" if store.has(key) else save(task.pixels(images.read(key)))]}
+
+    gpu, total = runtime.device() == "gpu", sum(shard.images for shard in shards)
+    dataset = numbered(range(len(parts)), min(len(parts), 4096))
+    dataset.context.target_max_block_size = 1 << 25 if gpu else 1 << 23  # small blocks start the encoder early
+    loaders = ray.data.TaskPoolStrategy(4 * runtime.scale.most if gpu else runtime.scale.most)
+    dataset = dataset.map_batches(preprocess, batch_size=None, compute=loaders, num_cpus=0)
+    dataset = dataset.map_batches(
+        _Encoder, batch_size=4 if gpu else 1, **on_pool(runtime, total, task, precision, store)
+    )
+    began = min(row["began"] for row in follow(dataset, "Encoding images", total, sink))
+    return time.time() - began
+
+
+def _stay_alive() -> None:
+    """Ray ends a process that idles for a second unless it owns an object, and a new one imports for several."""
+    if not _held or _held[-1][0] < time.monotonic() - _HOLD_SECONDS / 4:
+        _held.append((time.monotonic(), ray.put(None)))
+        release = threading.Timer(_HOLD_SECONDS, _held.pop, [0])
+        release.daemon = True
+        release.start()
+
+
+def _nearby() -> dict[str, Any]:
+    """On this node if it takes tasks. One that is about to be preempted does not, and its worker still needs data."""
+    node = ray.get_runtime_context().get_node_id()
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)}
+
+
+def wake_loaders(maker: StepMaker) -> None:
+    """Make a step that nobody uses, so that Ray Data and a loader start while the worker loads its model."""
+    make_steps(maker, [1], 1, 1, **_nearby()).materialize()
+
+
+def _kept(key: str, shared: Any) -> StepMaker:
+    """A loader process keeps its last few makers, and with them the windows that their plans have shuffled."""
+    if key not in _makers:
+        for old in list(_makers)[:-3]:
+            del _makers[old]
+        _makers[key] = ray.get(shared)
+    _stay_alive()
+    return _makers[key]
+
+
+def make_steps(maker: StepMaker, numbers: Sequence[int], loaders: int, blocks: int, **options: Any) -> Any:
+    """A dataset of encoded steps. Its tasks reserve no CPU, so workers that fill a node cannot starve them."""
+    shared, key = ray.put(maker), maker.key
+
+    def make(row: dict[str, int]) -> dict[str, bytes]:
+        return {"step": _kept(key, shared)(int(row["number"])).to_bytes()}
+
+    return numbered(numbers, blocks).map(make, compute=ray.data.TaskPoolStrategy(loaders), num_cpus=0, **options)
+
+
+def stream_steps(maker: StepMaker, numbers: range, loaders: int) -> Iterator[Step]:
+    """A worker's steps, in order, made on its own node. Short datasets bound the read-ahead, and make seeking free."""
+    here = _nearby()
+
+    def fetch(some: range) -> list[dict[str, bytes]]:
+        return list(rows_of(make_steps(maker, some, loaders, min(loaders, len(some)), **here)))
+
+    with ThreadPoolExecutor(1) as thread:
+        made: list[dict[str, bytes]] = []
+        size = 1
+        while numbers:
+            coming, numbers = thread.submit(fetch, numbers[:size]), numbers[size:]
+            yield from (Step.from_bytes(row["step"]) for row in made)
+            made = coming.result()
+            size = max(min(2 * size, READ_AHEAD, _READ_AHEAD_BYTES // len(made[-1]["step"])), loaders)
+        yield from (Step.from_bytes(row["step"]) for row in made)

@@ -1,0 +1,41 @@
+"""The Ray Data pipeline that scores a split outside training: loaders collate, and a pool of actors predicts."""
+
+import functools
+import json
+from dataclasses import asdict
+from typing import Any
+
+from raytune_vlm.data.plan import Plan
+from raytune_vlm.events import Sink
+from raytune_vlm.jobs.ray.datasets import follow, make_steps, on_pool, placed
+from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.models.settings import Precision
+from raytune_vlm.recipe import Recipe
+from raytune_vlm.tasks.protocol import Step, Task
+from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.training.evaluation import Scorer, Tally
+
+
+class _Predictor:
+    def __init__(self, task: Task, precision: Precision, threads: int, *request: Any) -> None:
+        device = placed(precision, threads).device
+        self.scorer = functools.cache(lambda: Scorer(task, device, precision, *request))
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, Any]:
+        step = Step.from_bytes(row["step"])
+        return {"tally": json.dumps(asdict(self.scorer()(step))), "count": len(step.samples)}
+
+
+def score(
+    runtime: Runtime, recipe: Recipe, task: Task, plan: Plan, name: str, sink: Sink, checkpoint: tuple[str, int] | None
+) -> Tally:
+    runtime.start()
+    layout, scoring, tally = runtime.layout(recipe), recipe.eval, Tally()
+    budget = 2 * (recipe.scale.micro_batch_tokens or (1024 if layout.device == "cpu" else 4096))
+    maker = StepMaker(task, plan, 0, 1, budget, training=False)
+    loaders = recipe.scale.most * (recipe.scale.loaders or 1)
+    dataset = make_steps(maker, range(1, plan.steps + 1), loaders, min(plan.steps, 4096))
+    pool = on_pool(runtime, plan.steps, task, layout.precision, scoring.generate, scoring.max_new_tokens, checkpoint)
+    for row in follow(dataset.map(_Predictor, **pool), f"Scoring {name}", sum(plan.phases[0].quotas), sink):
+        tally.add(Tally(**json.loads(row["tally"])))
+    return tally

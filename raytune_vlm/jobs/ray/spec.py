@@ -1,0 +1,41 @@
+"""What a training worker is given, and what it does with it. Needs no Ray."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raytune_vlm.data.plan import Plan
+from raytune_vlm.data.shards import SampleSet
+from raytune_vlm.events import Sink
+from raytune_vlm.tasks.protocol import Task
+from raytune_vlm.training.layout import Layout
+from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
+
+if TYPE_CHECKING:
+    import torch
+
+    from raytune_vlm.training.loop import Loop
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    task: Task
+    train: TrainSettings
+    scoring: EvalSettings
+    scale: ScaleSettings
+    layout: Layout
+    plan: Plan
+    splits: Mapping[str, Sequence[SampleSet]]
+    output: str
+    untuned: str
+    sweep_metric: str | None = None
+
+    def loop(self, device: "torch.device", sink: Sink, **hooks: Any) -> "Loop":
+        """Builds the model and the engine, in a process group that is already set up."""
+        from raytune_vlm.training.engine import Engine
+        from raytune_vlm.training.loop import Loop
+
+        engine = Engine(self.task, self.train, self.layout, device, self.scale.gradient_checkpointing)
+        budget = self.scale.micro_batch_tokens or engine.model.token_budget()
+        hooks["sweep_metric"] = self.sweep_metric
+        return Loop(engine, self.plan, self.splits, self.scoring, self.output, budget, sink, self.untuned, **hooks)

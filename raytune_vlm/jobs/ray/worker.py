@@ -1,0 +1,123 @@
+"""The code that runs on a TorchTrainer's workers. Ray Train's controller imports it too, so torch is imported late."""
+
+import functools
+import gc
+import os
+import socket
+import sys
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.jobs.ray.datasets import OUT_OF_MEMORY, stream_steps, wake_loaders
+from raytune_vlm.jobs.ray.mailbox import OutcomeEvent, StartEvent
+from raytune_vlm.jobs.ray.spec import TrainingSpec
+from raytune_vlm.tasks.steps import StepMaker
+
+_PATIENCE = timedelta(minutes=30)  # for a rank that is still downloading the model, or saving
+_stores: list[Any] = []  # kept for as long as the worker lives
+
+
+def _open_store() -> tuple[str, int]:
+    """At the node's own address, which is loopback on a laptop. Left alone, torch would listen everywhere."""
+    from torch.distributed import TCPStore
+
+    host = ray.util.get_node_ip_address()
+    server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = server.getsockname()[1]
+    _stores.append(
+        TCPStore(
+            host, port, is_master=True, wait_for_workers=False, timeout=_PATIENCE, master_listen_fd=server.detach()
+        )
+    )
+    return host, port
+
+
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # so that NCCL can reach a node's other GPUs directly
+
+
+@dataclass
+class ProcessGroup(BackendConfig):
+    """Stands in for Ray's TorchConfig: `run_worker` joins the process group itself."""
+
+    backend: str = ""  # TorchTrainer fills it in
+
+    @property
+    def backend_cls(self) -> type:
+        return _Backend
+
+
+def _join(gpu: bool) -> Any:
+    """Join the other ranks, and return the device that Ray gave this one."""
+    import torch
+    from ray.train.collective import broadcast_from_rank_zero
+    from ray.train.torch import get_device
+
+    context, device = ray.train.get_context(), get_device()
+    rank, world = context.get_world_rank(), context.get_world_size()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if gpu:
+        torch.cuda.set_device(device)
+    address = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():  # gloo goes by the host's name, which is often 127.0.1.1
+        if any(one.address == address for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    meeting = broadcast_from_rank_zero(None if rank else _open_store())
+    store = torch.distributed.TCPStore(*meeting, timeout=_PATIENCE)
+    torch.distributed.init_process_group(
+        "nccl" if gpu else "gloo", store=store, rank=rank, world_size=world, timeout=_PATIENCE
+    )
+    return device
+
+
+def run_worker(config: dict[str, Any]) -> None:
+    spec: TrainingSpec = config["spec"]
+    mailbox, gpu, context = config["mailbox"], spec.layout.device == "gpu", ray.train.get_context()
+    if ray.get(mailbox.has_outcome.remote()):  # restarted only so that every rank would end
+        return
+    if context.get_world_rank() == 0:
+        mailbox.put.remote(StartEvent(context.get_world_size()))
+    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
+    maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
+    threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
+    gc.disable()  # imports make a million objects and no garbage; frozen, they slow no later collection either
+    import peft  # noqa: F401
+    import torch
+
+    from raytune_vlm.training.loop import Signal
+
+    gc.freeze()
+    gc.enable()
+    torch.set_num_threads(config["threads"])
+    stopped, handled = mailbox.until_stopped.remote(), [None]
+
+    def stopping() -> bool:
+        return bool(ray.wait([stopped], timeout=0)[0])
+
+    def signal() -> Signal:
+        notice = ray.train.get_preemption_info()
+        is_new, handled[0] = notice is not None and notice != handled[0], notice
+        return Signal.STOP if stopping() else Signal.SAVE if is_new else Signal.NONE
+
+    stream = functools.partial(stream_steps, loaders=spec.scale.loaders or (2 if gpu else 1))
+    outcome: Any
+    try:
+        outcome = spec.loop(_join(gpu), mailbox.put.remote, stream=stream, signal=signal, stopping=stopping).fit()
+    except torch.OutOfMemoryError:
+        outcome = RunError(OUT_OF_MEMORY)
+    except (UserError, RunError) as error:  # trying again would only repeat these
+        outcome = error
+    if context.get_world_rank() == 0 or isinstance(outcome, Exception):
+        ray.get(mailbox.put.remote(OutcomeEvent(outcome)))
+    if isinstance(outcome, Exception) and context.get_world_size() > 1:
+        raise outcome  # other ranks may be waiting for this one; Ray Train ends them

@@ -1,0 +1,1 @@
+"""One run: its way from start to result, and its use once saved."""

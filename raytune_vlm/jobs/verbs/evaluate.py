@@ -1,0 +1,50 @@
+"""The verb `evaluate`."""
+
+from collections.abc import Iterable, Iterator
+
+from raytune_vlm import storage
+from raytune_vlm.events import WarningEvent
+from raytune_vlm.jobs.prepare.splits import Splits
+from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.jobs.run.saved import checkpoint_of, recipe_of, run_folder
+from raytune_vlm.jobs.run.split import read_split, score_split
+from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
+from raytune_vlm.reporting.terminal import quiet
+from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.journal import finite
+
+
+def _differences(folder: RunFolder, recipe: Recipe, splits: Splits, model_key: str | None) -> Iterator[str]:
+    """`validation_share` is drawn among the usable records, so an override that changes those draws it anew."""
+    then, now = (folder.result() or {}).get("records"), splits.counts()
+    drawn = recipe.data.validation_share and now["validation"]
+    if then and drawn and any(then[split] != now[split] for split in ("train", "validation")):
+        yield "other samples are held out now than in the run, so the model may have trained on some of them."
+    if model_key and model_key != (folder.record() or {})["inputs"]["model"]:
+        yield "the model under this checkpoint is not the one that the run began with; see model.name and revision."
+
+
+def evaluate(
+    run: RecipeLike,
+    overrides: Iterable[str] = (),
+    split: str = "validation",
+    output: str | None = None,
+    step: int | None = None,
+) -> dict[str, float]:
+    """Score a run's weights, or a recipe's untuned model. `output` is a JSONL file for the predictions.
+
+    With `step`, the weights are those of the run's checkpoint at that step, and the run need not have finished.
+    """
+    start, checkpoint = (recipe_of(run), None) if step is None else checkpoint_of(run, step)
+    recipe = load_recipe(start, [*overrides, *["eval.generate=true"] * bool(output)])
+    with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
+        task, splits = read_split(recipe, split, True, runtime, terminal)
+        if folder := run_folder(run):
+            for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None):
+                terminal(WarningEvent(text))
+        tally = score_split(recipe, task, splits, split, runtime, terminal, checkpoint)
+        metrics = finite(tally.metrics(task))
+        if output:
+            storage.write_lines(absolute(output), tally.in_order())
+        terminal.scores({split: metrics})
+    return metrics

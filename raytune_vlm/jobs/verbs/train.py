@@ -1,0 +1,39 @@
+"""The verb `train`."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from raytune_vlm.jobs.prepare.features import training_visits, with_features
+from raytune_vlm.jobs.prepare.splits import Splits, training_plan
+from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.jobs.run.lifecycle import recorded, run_in_folder, stop_on_signals, training_spec
+from raytune_vlm.jobs.run.saved import as_started
+from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
+from raytune_vlm.reporting.examples import Scored
+from raytune_vlm.reporting.terminal import Terminal
+from raytune_vlm.tasks.protocol import Task
+from raytune_vlm.training.folder import RunFolder
+
+
+def train(recipe: RecipeLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Prepare what is missing, train and evaluate; or resume. Returns what result.json holds."""
+    loaded = as_started(load_recipe(recipe, overrides))
+    return run_in_folder(loaded, runtime := Runtime(loaded.scale), functools.partial(_train, loaded, runtime))
+
+
+def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, terminal: Terminal) -> None:
+    from raytune_vlm.jobs.ray.trainer import fit
+
+    counts, layout, plan = splits.counts(), runtime.layout(recipe), training_plan(recipe, task, splits)
+    terminal.say(
+        f"{counts['train']} training and {counts['validation']} validation samples; {plan.steps} steps "
+        f"on {layout.device.upper()} in {layout.precision}."
+    )
+    with recorded(RunFolder(recipe.output), counts, lambda: Scored(task, splits.sets["validation"])) as result:
+        result |= {"device": layout.device, "precision": layout.precision, "reading_seconds": splits.reading_seconds}
+        splits = with_features(recipe, task, splits, training_visits(plan, recipe.eval, splits), runtime, terminal)
+        result["encoding_seconds"] = splits.encoding_seconds
+        with stop_on_signals(terminal) as stop:
+            spec = training_spec(recipe, task, splits, layout)
+            result |= fit(spec, runtime.worker_resources(), runtime.local, terminal, stop)

@@ -1,0 +1,106 @@
+"""The verb `tune`."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from raytune_vlm import storage
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.jobs.prepare.features import training_visits, with_features
+from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
+from raytune_vlm.jobs.prepare.task import checked_task
+from raytune_vlm.jobs.ray.runtime import Runtime, cores
+from raytune_vlm.jobs.run.lifecycle import begin, recorded, run_in_folder, stop_on_signals, training_spec
+from raytune_vlm.jobs.run.saved import as_started
+from raytune_vlm.jobs.run.split import score_split
+from raytune_vlm.jobs.sweep.trials import Sweep, Trial
+from raytune_vlm.recipe import RecipeLike, load_recipe
+from raytune_vlm.reporting.examples import Scored
+from raytune_vlm.reporting.terminal import Terminal
+
+if TYPE_CHECKING:
+    from raytune_vlm.jobs.sweep.scheduler import Launch
+
+
+def tune(recipe: RecipeLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Sweep the recipe's `tune.space`; or resume. Returns what result.json holds."""
+    loaded = as_started(load_recipe(recipe, overrides))
+    if not loaded.tune.space:
+        raise UserError("tune.space: name at least one key to search, such as {train.lr: {loguniform: [1e-5, 1e-3]}}")
+    sweep = Sweep(loaded)
+    # Only with its dashboard can Ray free the workers of a trial whose driver has died.
+    runtime = Runtime(loaded.scale, loaded.tune.concurrency or 1, dashboard=True)
+    return run_in_folder(
+        loaded, runtime, lambda _, splits, terminal: _Driver(sweep, runtime, terminal).run(splits), sweep.has_work
+    )
+
+
+class _Driver:
+    def __init__(self, sweep: Sweep, runtime: Runtime, terminal: Terminal) -> None:
+        self.sweep, self.runtime, self.folder, self.terminal = sweep, runtime, sweep.folder, terminal
+        settings, scale = sweep.settings, sweep.recipe.scale
+        if runtime.local:  # its cores are shared out among however many run
+            gpus = int(runtime.resources().get("GPU", 0)) if runtime.device() == "gpu" else 0
+            room = min(gpus, cores() // (scale.cpus_per_worker or 1))
+        else:
+            room = runtime.room()
+        runtime.runs = settings.concurrency or max(min(room // scale.most, settings.count), 1)
+
+    def _launch(self, trial: Trial) -> "Launch":
+        """Whatever an earlier trial built is found in the cache."""
+        from raytune_vlm.jobs.sweep.scheduler import Launch
+
+        recipe, settings, sink = as_started(self.sweep.recipe_of(trial)), self.sweep.settings, self.terminal
+        runtime = self.runtime.scaled(recipe.scale)
+        task = checked_task(recipe, runtime.device(), sink)
+        runtime.require_room()
+        if (splits := read_splits(task, recipe.data, runtime, sink)).faults:
+            splits.accept(sink)
+        visits = training_visits(training_plan(recipe, task, splits), recipe.eval, splits, settings.count)
+        splits = with_features(recipe, task, splits, visits, runtime, sink)
+        spec = replace(training_spec(recipe, task, splits, runtime.layout(recipe)), sweep_metric=settings.metric)
+        if self.runtime.runs > 1 and recipe.eval.before and not storage.exists(spec.untuned):
+            # Trials that start together would each score the untuned model. One that runs alone does it for the rest.
+            tally = score_split(recipe, task, splits, "validation", runtime, sink)
+            storage.write_json(spec.untuned, tally.metrics(task))
+        begin(recipe, task, splits)
+        return Launch(trial, spec, runtime.worker_resources(), splits.counts())
+
+    def _best(self) -> Scored:
+        """The best trial may have had a model and data of its own."""
+        task = (recipe := as_started(self.sweep.recipe_of(self.sweep.leaderboard()[0]))).make_task()
+        splits = read_splits(task, recipe.data, self.runtime, lambda _: None, ["validation"])
+        return Scored(task, splits.sets["validation"])
+
+    def run(self, splits: Splits) -> None:
+        from raytune_vlm.jobs.sweep.scheduler import run_trials
+
+        settings, terminal = self.sweep.settings, self.terminal
+        terminal.say(f"{settings.count} trials, {self.runtime.runs} at a time, for the best {settings.metric}.")
+        with recorded(self.folder, splits.counts(), self._best) as result, stop_on_signals(terminal) as stop:
+            limit = threading.Timer(settings.time_limit or 1e9, stop.set)
+            limit.daemon = True
+            limit.start()
+            try:
+                run_trials(self.sweep, self._launch, self.runtime.runs, self.runtime.local, terminal, stop)
+            finally:
+                late = limit.finished.is_set()
+                limit.cancel()
+            result |= self.sweep.conclude()
+            keys = list(settings.space)
+            terminal.end()
+            terminal.table(
+                ["trial", "status", settings.metric, *keys],
+                [
+                    [t["id"], t["status"], t["metrics"].get(settings.metric), *map(t["params"].get, keys)]
+                    for t in result["trials"]
+                ],
+            )
+            if self.sweep.has_work() and not (late and result["best"]):
+                result["status"] = "interrupted"
+            elif result["best"]:
+                result["status"] = "finished"
+                terminal.say(f"Best: {result['best']['id']}; its recipe is {self.folder.path('best.yaml')}")
+            else:
+                raise RunError("no trial finished; each one's reason is in result.json")

@@ -1,0 +1,41 @@
+"""Runs a model's frozen vision tower and projector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from raytune_vlm.data.batches import Arrays
+from raytune_vlm.lm.spec import ModelSpec
+from raytune_vlm.models.families import Family, roots
+from raytune_vlm.models.kernels import pack_frozen_tower
+from raytune_vlm.models.loading import load_model
+from raytune_vlm.models.settings import Placement
+from raytune_vlm.models.tensors import cached_form
+
+
+def speed_up_tower(model: Any, family: Family, placement: Placement) -> None:
+    """The tower must be frozen."""
+    if placement.device.type == "cpu" and placement.precision == "fp32" and not placement.sharded:
+        for root in roots(family.towers.get("vision", ())):
+            pack_frozen_tower(model.get_submodule(root))
+
+
+class FrozenEncoder:
+    """Only the tower and projector of a model, for filling the feature cache."""
+
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        settings = spec.model.model_copy(update={"quantization": None})  # towers are never quantised
+        model = load_model(spec.files, settings, placement.precision, placement.device).requires_grad_(False)
+        if spec.fast.fused_layers:
+            speed_up_tower(model, spec.family, placement)
+        decoder = model.get_submodule(spec.family.decoder)
+        decoder.layers = decoder.embed_tokens = model.lm_head = None
+        self.model, self.family, self.device = model.to(placement.device).eval(), spec.family, placement.device
+
+    @torch.inference_mode()
+    def __call__(self, images: Sequence[Arrays]) -> list[Arrays]:
+        inputs = {name: torch.from_numpy(array).to(self.device) for name, array in self.family.join(images).items()}
+        pieces = self.family.encode(self.model, inputs)
+        counts = self.family.token_counts(pieces, images)
+        return [{"features": cached_form(part)} for part in torch.cat(pieces).cpu().split(counts)]

@@ -1,0 +1,59 @@
+"""Writes a trained language model for use elsewhere, and checks what it wrote."""
+
+import gc
+from typing import Any
+
+import PIL.Image
+import torch
+from peft import PeftModel
+
+from raytune_vlm import storage
+from raytune_vlm.lm.spec import ModelSpec
+from raytune_vlm.models.exporting import CPU, TOLERANCE, check_logits
+from raytune_vlm.models.files import find_model
+from raytune_vlm.models.loading import load_model
+
+
+def _probe(spec: ModelSpec) -> Any:
+    processor, text = spec.tokeniser.processor, "What does this show? Answer in one word."
+    if not spec.family.towers:
+        return processor(text, return_tensors="pt", return_token_type_ids=False)
+    picture = PIL.Image.radial_gradient("L").resize((256, 64)).convert("RGB")
+    return processor(text=processor.image_token + text, images=[picture], return_tensors="pt")
+
+
+def _dequantise(model: Any, original: Any) -> None:
+    """An adapter trained over quantised weights belongs with those values, not with the original ones."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    for name, module in model.named_modules():
+        if type(module).__module__.startswith("bitsandbytes"):
+            original.get_submodule(name).weight.data.copy_(dequantize_module_weight(module))
+
+
+@torch.no_grad()
+def export(spec: ModelSpec, trained: Any, weights: str, folder: str, merge: bool) -> float:
+    """`spec` starts from the run's weights. Our own `trained` model gives the logits that plain PEFT must repeat."""
+    inputs = _probe(spec)
+    expected = trained(**inputs).logits
+    del trained
+    gc.collect()
+    unquantised = spec.model.model_copy(update={"quantization": None, "init_from": None})
+    if merge and spec.adapter:
+        base = load_model(spec.files, unquantised, "fp32", CPU)
+        if spec.model.quantization:
+            _dequantise(load_model(spec.files, spec.model, "fp32", CPU), base)
+        with storage.fetched(weights) as adapter:
+            PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)
+        spec.tokeniser.processor.save_pretrained(folder)
+        del base
+    else:
+        storage.copy_folder(weights, folder)
+    if spec.adapter and not merge:
+        loaded = PeftModel.from_pretrained(load_model(spec.files, spec.model, "fp32", CPU), folder)
+    else:
+        written = unquantised.model_copy(update={"name": folder})
+        loaded = load_model(find_model(written), written, "fp32", CPU)
+    # int8 also rounds activations, which no set of plain weights can repeat.
+    tolerance = 0.1 if merge and spec.model.quantization == "int8" else TOLERANCE
+    return check_logits(loaded.eval()(**inputs).logits, expected, tolerance)

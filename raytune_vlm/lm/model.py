@@ -1,0 +1,123 @@
+"""A loaded language model. It gives the log-probabilities of labelled tokens, and generates; it knows no loss."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytune_vlm.data.batches import Batch
+from raytune_vlm.errors import UserError
+from raytune_vlm.lm.encoder import speed_up_tower
+from raytune_vlm.lm.generate import continue_rows
+from raytune_vlm.lm.processor_inputs import model_inputs
+from raytune_vlm.lm.spec import ModelSpec
+from raytune_vlm.models import head, kernels, saving, tuning
+from raytune_vlm.models.loading import DTYPES, load_model
+from raytune_vlm.models.settings import Placement
+from raytune_vlm.models.tensors import on_device
+
+
+@dataclass
+class Prefill:
+    """A batch on the device, with whatever its log-probabilities and its generation share."""
+
+    batch: Batch
+    inputs: dict[str, torch.Tensor]
+    encode: bool  # run the tower even with no image to encode, because another rank does
+    hidden: Any = None  # [places, width]
+    layout: Any = None
+    cache: Any = None
+
+
+class LanguageModel(ABC):
+    """Holds the transformers model as `net`, with its adapters. Saved weights have the names that they have in it."""
+
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        self.spec, self.family, self.placement, self.dtype = spec, spec.family, placement, DTYPES[placement.precision]
+        if placement.sharded and self.family.generic:
+            raise UserError(f"scale.zero: stage 3 needs an image-text model's fast paths, but {spec.why_not_packed}")
+        seed = torch.initial_seed()
+        self.net = load_model(spec.files, spec.model, placement.precision, placement.device)
+        torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
+        self.selection = tuning.select(self.net, self.family.towers_in(self.net), spec.model, spec.lora)
+        self.parts = tuning.apply(self.net, self.selection, spec.lora)
+        self.encoder_trains = any(part in self.parts for part in self.family.towers)
+        if placement.checkpointing:
+            self.net.activation_checkpointing_enable({"use_reentrant": False})
+            self.net.disable_input_require_grads()  # or frozen layers below the first trained one run backward too
+        if spec.fast.fused_layers and not placement.sharded:
+            kernels.fuse_lora(self.net)
+        if spec.fast.fused_layers and not self.encoder_trains:
+            speed_up_tower(self.net, self.family, placement)
+
+    def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
+        return Prefill(batch, on_device(batch, self.placement.device), encode)
+
+    @abstractmethod
+    def log_probs(self, prefill: Prefill) -> torch.Tensor:
+        """[labels] in fp32: those of each sample in turn, in the order of the batch's `members`."""
+
+    @abstractmethod
+    def generate(
+        self, prefill: Prefill, max_new_tokens: int, any_rank: Callable[[bool], bool] = bool
+    ) -> list[list[int]]:
+        """Each sample's greedy answer to its prompt, without the end token. The prefill must be for `generating`."""
+
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        own = self.net.generation_config.eos_token_id
+        return [*self.spec.tokeniser.stop_ids, *(own if isinstance(own, list) else [] if own is None else [own])]
+
+    def token_budget(self) -> int:
+        if self.placement.device.type == "cpu":
+            return 1024
+        kept = self.spec.activations(self.net).per_token(self.placement.checkpointing)
+        # By the card's size rather than what is free now, so that a resumed run packs as the first did.
+        room = torch.cuda.get_device_properties(self.placement.device).total_memory
+        for parameter in self.net.parameters():
+            here = getattr(parameter, "ds_tensor", parameter)  # under ZeRO-3, this rank's shard
+            room -= here.numel() * (here.element_size() + 16 * parameter.requires_grad) * here.is_cuda
+        share = 0.1 if self.encoder_trains else 0.5
+        return int(np.clip(share * room / (kept * self.dtype.itemsize) // 512 * 512, 512, 16384))
+
+    def initial_weights(self) -> dict[str, torch.Tensor]:
+        return saving.match_adapter(self.spec.adapter, self.net, self.spec.lora) if self.spec.adapter else {}
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        spec = self.spec
+        if spec.lora.rank:
+            saving.write_adapter(folder, self.net, weights, self.selection, spec.lora, spec.files)
+        else:  # on a fresh copy, because this one may be sharded
+            whole = load_model(spec.files, spec.model, self.placement.precision, torch.device("cpu"))
+            for name, tensor in weights.items():
+                whole.get_parameter(name).data.copy_(tensor)
+            whole.save_pretrained(folder)
+        spec.tokeniser.processor.save_pretrained(folder)
+
+
+class GenericModel(LanguageModel):
+    """Through the model's own forward pass and `generate`: on padded rows of text, or on one sample with its images."""
+
+    def log_probs(self, prefill: Prefill) -> torch.Tensor:
+        batch, inputs = prefill.batch, prefill.inputs
+        ids, given = inputs["ids"], inputs
+        if prefill.encode and not batch.encodes and (generic := self.spec.tokeniser.generic):
+            longer, arrays = generic.with_blank(batch.arrays["ids"][0])
+            given = {name: torch.from_numpy(array).to(ids.device) for name, array in arrays.items()}
+            ids = torch.from_numpy(longer[None]).to(ids.device)
+        images = self._typed(model_inputs(given))
+        logits = self.net(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **images).logits
+        return head.log_probs(logits.flatten(0, 1)[inputs["label_at"]], inputs["label_ids"])
+
+    def generate(self, prefill: Prefill, max_new_tokens: int, any_rank: Any = bool) -> list[list[int]]:
+        lengths = prefill.batch.info["prompt_lengths"]
+        prompts = [row[:length] for row, length in zip(prefill.inputs["ids"], lengths, strict=True)]
+        images = self._typed(model_inputs(prefill.inputs, len(prompts[0])))
+        return continue_rows(self.net, prompts, self.stop_ids, max_new_tokens, self.placement.sharded, **images)
+
+    def _typed(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: value.to(self.dtype) if value.is_floating_point() else value for name, value in inputs.items()}

@@ -1,0 +1,107 @@
+"""The fast path: embed a pack, put in the images, decode it once, and take the head only where it is needed."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from transformers import DynamicCache
+
+from raytune_vlm.data.batches import Batch
+from raytune_vlm.errors import UserError
+from raytune_vlm.lm.generate import continue_pack
+from raytune_vlm.lm.model import LanguageModel, Prefill
+from raytune_vlm.lm.spec import ModelSpec
+from raytune_vlm.models import attention, head, kernels
+from raytune_vlm.models.settings import Placement
+
+
+def paths_of(batch: Batch) -> list[np.ndarray]:
+    return np.split(batch.arrays["paths"], np.cumsum(batch.info["lengths"])[:-1])
+
+
+class PackedModel(LanguageModel):
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        super().__init__(spec, placement)
+        self.decoder, fast, chosen = self.net.get_submodule(self.family.decoder), spec.fast, spec.model.attention
+        self.eager, drops = chosen == "eager", getattr(self.decoder.config, "attention_dropout", 0)
+        self.flash = chosen in ("auto", "flash") and not drops and attention.flash_runs(placement.device, self.dtype)
+        if chosen == "flash" and not self.flash:
+            raise UserError("model.attention: flash needs an Ampere or later GPU, bf16 or fp16, and no dropout in it")
+        # Samples fit Phi-3's short rotary factors. A long answer must not switch them under its own cache.
+        self.decoder.rotary_emb.rope_type = "default"
+        self._stock_attention = self.decoder.config._attn_implementation
+        if fast.fused_layers and not placement.sharded and not fast.compile:
+            kernels.fuse_decoder(self.decoder)
+        if fast.liger:
+            kernels.use_liger(self.decoder)
+        if fast.compile:
+            kernels.compile_layers(self.decoder)
+        self._last_mlp = kernels.OnlyAtLabels(self.decoder.layers[-1].mlp)
+        head.add_log_probs(self.net.lm_head)
+
+    def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
+        made = super().prefill(batch, encode)
+        made.cache = DynamicCache() if generating else None
+        made.layout, needed = self.lay_out(batch, made.inputs)
+        self._last_mlp.places = needed if self.spec.fast.label_logits else None
+        embedded, inner = self._embed(made.inputs, encode)
+        made.hidden = self._decode(embedded, made.inputs["positions"], made.layout, made.cache, **inner).flatten(0, 1)
+        return made
+
+    def log_probs(self, prefill: Prefill) -> torch.Tensor:
+        places, targets = prefill.inputs["label_at"], prefill.inputs["label_ids"]
+        if self.spec.fast.label_logits:
+            return self.net.lm_head(prefill.hidden.index_select(0, places), targets)
+        return head.log_probs(self.net.lm_head(prefill.hidden)[places], targets)
+
+    def generate(self, prefill: Prefill, max_new_tokens: int, any_rank: Any = bool) -> list[list[int]]:
+        def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked) -> torch.Tensor:
+            embedded = self.net.get_input_embeddings()(ids)
+            return self._decode(embedded, positions, self.continuing(prefill.layout, mask), prefill.cache)
+
+        self._last_mlp.places, batch = None, prefill.batch
+        prompts = [path[:length] for path, length in zip(paths_of(batch), batch.info["prompt_lengths"], strict=True)]
+        start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts
+        return continue_pack(run, *start, self.stop_ids, max_new_tokens, any_rank, self.eager)
+
+    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor]) -> tuple[Any, Any]:
+        """How the batch attends, and the places at which the last layer's output is used."""
+        return None if batch.info["padded"] else self._layout(paths_of(batch), batch.info["reused"]), inputs["needed"]
+
+    def continuing(self, layout: Any, mask: attention.Masked) -> Any:
+        """How new tokens attend to a batch that was laid out so."""
+        return mask
+
+    def _layout(self, paths: list[np.ndarray], reused: list[int]) -> Any:
+        if self.flash:
+            return attention.Flash(paths, reused, self.placement.device)
+        return attention.Blocks(paths, reused, self.placement.device, self.dtype, self.eager)
+
+    def _embed(self, inputs: dict[str, torch.Tensor], encode: bool) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The embeddings with the images in them, and the options that carry any inner features to the decoder."""
+        embedded = self.net.get_input_embeddings()(inputs["ids"])  # [rows, tokens, width]
+        features = [inputs["features"].view(self.dtype)] if "features" in inputs else []
+        if "pixel_values" in inputs:
+            features += self.family.encode(self.net, inputs)
+        elif encode and self.family.towers:
+            embedded = embedded + 0 * torch.cat(self.family.encode(self.net, self._blank)).mean()
+        if not features:
+            return embedded, {}
+        rows, *inner = torch.cat(features).index_select(0, inputs["image_from"]).split(embedded.shape[-1], -1)
+        embedded = embedded.flatten(0, 1).index_copy(0, inputs["image_at"], rows).view_as(embedded)
+        return embedded, self.family.decoder_inputs(inputs["ids"], inputs["image_at"], inner)
+
+    def _decode(self, embedded: torch.Tensor, positions: torch.Tensor, layout: Any, cache: Any, **options: Any) -> Any:
+        # Set and left, not restored: gradient checkpointing runs the layers again during the backward pass.
+        self.decoder.config._attn_implementation = attention.NAME if layout else self._stock_attention
+        # With padding on the right only, no real token sees any, so a mask of ones is exact.
+        options |= {"paths": layout} if layout else {"attention_mask": torch.ones_like(positions[0])}
+        options |= {"position_ids": positions if self.family.grid_positions else positions[0], "cache": cache}
+        return self.decoder(inputs_embeds=embedded, use_cache=cache is not None, **options).last_hidden_state
+
+    @functools.cached_property
+    def _blank(self) -> dict[str, torch.Tensor]:
+        pixels = self.spec.tokeniser.pixels(PIL.Image.new("RGB", (256, 64), "white"))
+        return {name: torch.from_numpy(array).to(self.placement.device) for name, array in pixels.items()}

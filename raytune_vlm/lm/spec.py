@@ -1,0 +1,98 @@
+"""A language model before its weights load: its files, family and tokeniser. Loader processes need no torch for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raytune_vlm.data.batches import Arrays, Batch, Sample
+from raytune_vlm.data.images import decode
+from raytune_vlm.errors import UserError
+from raytune_vlm.lm.collate import Collator
+from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models.families import family_of, why_not_packable
+from raytune_vlm.models.families.generic import Generic
+from raytune_vlm.models.files import check_base, earlier_weights, find_model
+from raytune_vlm.models.footprint import Activations, in_decoder_layer
+from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
+from raytune_vlm.settings import fingerprint
+
+_TOKENS_VERSION = 2  # raise it when the same conversation would give other tokens
+_tokenisers: dict[tuple[str, str], Tokeniser] = {}  # a loader process gets a new copy of the spec with every call
+
+
+class ModelSpec:
+    def __init__(
+        self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: ChatOptions, section: str
+    ) -> None:
+        """`section` is where the recipe has the options."""
+        self.model, self.lora, self.fast, self.options, self.section = model, lora, fast, options, section
+        self.files, self.adapter = find_model(model), earlier_weights(model)[0]
+        self.family, self._notes = family_of(self.files.config), check_base(self.adapter, self.files)
+        self.why_not_packed = why_not_packable(self.files.config, options.max_length, model.trust_remote_code)
+        if self.why_not_packed and self.family.towers:
+            self.family = Generic(towers=self.family.towers, bare_template=self.family.bare_template)
+        self.key = self.tokens_key(options.for_shards())
+
+    def tokens_key(self, options: dict[str, Any]) -> str:
+        remote = ["remote code"] * self.model.trust_remote_code
+        return fingerprint(_TOKENS_VERSION, self.files.text_key, self.model.processor, options, *remote)
+
+    @property
+    def tokeniser(self) -> Tokeniser:
+        if (key := (self.key, self.section)) not in _tokenisers:
+            from raytune_vlm.models.loading import load_processor
+
+            processor = load_processor(self.files, self.model)
+            _tokenisers[key] = Tokeniser(processor, self.family, self.options, self.section)
+        return _tokenisers[key]
+
+    def check(self) -> list[str]:
+        model, lora, reason = self.model, self.lora, self.why_not_packed
+        if reason and (self.fast.liger or self.fast.compile or model.attention == "flash"):
+            raise UserError(f"fast.liger, fast.compile and flash attention need the fast paths, but {reason}")
+        if model.attention == "flash" and not (self.fast.packing or self.fast.shared_prefix):
+            raise UserError("model.attention: flash works on packs, so it needs fast.packing or fast.shared_prefix")
+        if model.quantization and model.parts.get("language", "lora" if lora.rank else "full") == "full":
+            raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
+        moved = bool(self.adapter) and self.files.name != model.name
+        notes = self._notes + [f"The adapter goes on {self.files.name}, which it was trained over."] * moved
+        chooses = model.parts or model.freeze_layers or lora.targets or lora.regex or lora.exclude
+        if chooses or reason or self.adapter:  # worth the seconds that importing the model's code takes
+            from raytune_vlm.models import saving, tuning
+
+            skeleton, selection = self.skeleton()
+            if self.adapter:
+                tuning.apply(skeleton, selection, lora)
+                saving.match_adapter(self.adapter, skeleton, lora)
+        off = "Cached image features, packing" if self.family.generic else "Packing"
+        return notes + [f"{off}, shared prefixes and label-only logits are off: {reason}."] * bool(reason)
+
+    def skeleton(self) -> tuple[Any, Any]:
+        """The model without weights, and which of its modules are to train."""
+        from raytune_vlm.models import loading, tuning
+
+        skeleton = loading.load_skeleton(self.files, self.model)
+        return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
+
+    def activations(self, model: Any) -> Activations:
+        config = model.config.get_text_config()
+        logits = 6 * config.vocab_size if self.why_not_packed or not self.fast.label_logits else 0
+        return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
+
+    def pixels(self, image: bytes) -> Arrays:
+        return self.tokeniser.pixels(decode(image))
+
+    def collate(self, samples: Sequence[Sample], budget: int, padded: bool = False) -> list[Batch]:
+        """Of rows with `Tokens.columns`. They are padded where they cannot be packed."""
+        share, mix = self.fast.shared_prefix, self.fast.packing
+        collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
+        generic = self.tokeniser.generic if self.family.generic else None  # other families need no processor here
+        if generic is None:
+            return collator(samples, budget)
+        batches = collator(samples, 1)
+        for batch in batches:  # one sample each: only the model's family knows how to pad its images
+            sample = samples[batch.members[0]]
+            images = [decode(sample.image(key)) for key in sample.row["images"]]
+            batch.arrays |= generic.inputs(batch.arrays["ids"][0], images)
+            batch.encodes = bool(images)
+        return batches

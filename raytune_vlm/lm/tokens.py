@@ -1,0 +1,192 @@
+"""Turns a conversation into token ids and labels, within the length limit."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+
+from raytune_vlm.data.fields import check_characters
+from raytune_vlm.data.images import Picture
+from raytune_vlm.errors import RecordError
+from raytune_vlm.lm.conversation import Conversation, Image, Text
+from raytune_vlm.lm.processor_inputs import ProcessorInputs
+from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.lm.template import Template
+from raytune_vlm.models.families import Family
+
+_KEEP_CHARACTERS = 64  # of a prompt text that is being shortened
+_MAX_CHARACTERS = 10_000_000
+SCHEMA = pa.schema(
+    {
+        "tokens": pa.list_(pa.int32()),
+        "labelled": pa.list_(pa.bool_()),
+        "prompt_length": pa.int32(),
+        "grids": pa.list_(pa.list_(pa.int32())),
+        "answers": pa.list_(pa.string()),
+    }
+)
+
+
+class TooLong(RecordError):
+    """A sample is over the length limit."""
+
+
+@dataclass
+class Tokens:
+    ids: np.ndarray  # image k's tokens are -(k + 1)
+    labelled: np.ndarray
+    prompt_length: int
+    grids: list[tuple[int, int]]
+    target: str
+    shortened: bool = False
+
+    def columns(self) -> dict[str, Any]:
+        """What the collator needs of a row, beside its images and group."""
+        lists = {"tokens": self.ids.tolist(), "labelled": self.labelled.tolist()}
+        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids}
+
+    def shared(self) -> int:
+        """How many tokens come before the first image's end or, without one, before the first answer."""
+        places = np.flatnonzero(self.ids == -1)
+        return int(places[-1]) + 1 if len(places) else int(self.labelled.argmax()) or len(self.ids)
+
+
+class Tokeniser:
+    def __init__(self, processor: Any, family: Family, options: ChatOptions, section: str = "chat") -> None:
+        self.processor, self.family, self.options, self.section = processor, family, options, section
+        self.template = Template(processor, options.template, family.bare_template)
+        self.tokenizer = self.template.tokenizer
+        processor.chat_template = self.tokenizer.chat_template = self.template.source  # so that it is saved too
+        self.stop_ids: list[int] = self.tokenizer.convert_tokens_to_ids(self.template.end_tokens)
+        token = self.template.image_token
+        self.image_id = self.tokenizer.convert_tokens_to_ids(token) if token else None
+        self.expansion = functools.lru_cache(4096)(self._expand)
+        self.generic = ProcessorInputs(processor) if family.generic else None
+        self._spellings = functools.lru_cache(4096)(self.generic.spellings) if self.generic else None
+        bos = self.tokenizer.bos_token_id
+        self._bos = bos if family.bare_template and self.tokenizer("")["input_ids"][:1] == [bos] else None
+
+    def pixels(self, image: PIL.Image.Image) -> dict[str, np.ndarray]:
+        made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")
+        return {name: made[name].numpy() for name in self.family.pixel_inputs}
+
+    def text(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def _expand(self, width: int, height: int) -> tuple[np.ndarray, tuple[int, int]]:
+        """What the processor puts in place of an image of this size."""
+        blank = PIL.Image.new("RGB", (width, height))
+        try:
+            made = self.processor(text=self.template.image_token, images=[blank], add_special_tokens=False)
+        except ValueError as error:
+            raise RecordError(f"the processor refuses an image of {width}x{height}: {error}") from None
+        ids = np.asarray(made["input_ids"][0])
+        return ids, self.family.grid(made, int((ids == self.image_id).sum()))
+
+    def _encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Token ids, and the characters each covers."""
+        spelled = self.template.reveal(text)
+        pieces = [text] if spelled == text else re.split(f"({self.template.special.pattern})", text)
+        ids, offsets, start = [], [], 0
+        for at, piece in enumerate(pieces):  # odd pieces are the template's own special tokens
+            encoded = self.tokenizer(
+                spelled[start : start + len(piece)],
+                add_special_tokens=False,
+                return_offsets_mapping=True,
+                split_special_tokens=spelled != text and at % 2 == 0,
+                verbose=False,
+            )
+            ids += encoded["input_ids"]
+            offsets += [(start + low, start + high) for low, high in encoded["offset_mapping"]]
+            start += len(piece)
+        return np.array(ids), np.array(offsets)
+
+    def _tokenise(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
+        rendered = self.template.render(conversation)
+        if self.image_id is not None and (shown := rendered.text.count(self.processor.image_token)) != len(pictures):
+            raise RecordError(f"the chat template shows {shown} of its {len(pictures)} image(s)")
+        sizes = tuple((picture.width, picture.height) for picture in pictures)
+        if self._spellings:  # such an image's text can merge with the text around it, so it is encoded in place
+            rendered, sizes = rendered.spelled_out(self.processor.image_token, self._spellings(sizes)), ()
+        ids, offsets = self._encode(rendered.text)
+        if self._bos not in (None, ids[0]):
+            ids, offsets = np.insert(ids, 0, self._bos), np.insert(offsets, 0, 0, axis=0)
+        labelled = np.zeros(len(ids), bool)
+        for start, stop in rendered.spans:
+            labelled |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+        labelled[0] = False
+        in_prompt = offsets[:, 1] <= rendered.prompt_end
+        marks = np.flatnonzero(ids == self.image_id)[: len(sizes)]
+        expansions = [self.expansion(*size) for size in sizes]
+        widths = np.ones(len(ids), int)
+        widths[marks] = [len(expansion) for expansion, _ in expansions]
+        ids, labelled, in_prompt = (np.repeat(values, widths) for values in (ids, labelled, in_prompt))
+        for image, (stop, (expansion, _)) in enumerate(zip(np.cumsum(widths)[marks], expansions, strict=True)):
+            ids[stop - len(expansion) : stop] = np.where(expansion == self.image_id, -image - 1, expansion)
+        end = np.flatnonzero(labelled)[-1] + 1 if rendered.spans else len(ids)  # what follows teaches nothing
+        return Tokens(
+            ids[:end], labelled[:end], int(in_prompt.sum()), [grid for _, grid in expansions], rendered.target
+        )
+
+    def __call__(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
+        _check(conversation, pictures, self.image_id is not None)
+        tokens = self._tokenise(conversation, pictures)
+        whole, options = tokens, self.options
+        while True:
+            over, over_prompt = len(tokens.ids) - options.max_length, 0
+            if options.max_prompt_length:
+                over_prompt = tokens.prompt_length - options.max_prompt_length
+            if (excess := max(over, over_prompt)) <= 0:
+                return tokens
+            if options.overlong == "reject" or not (shorter := self._shorten(conversation, excess)):
+                what, key = (f"it has {len(whole.ids)}", "max_length")
+                if over <= 0:
+                    what, key = f"its prompt has {whole.prompt_length}", "max_prompt_length"
+                raise TooLong(f"{what} tokens and cannot be made to fit {self.section}.{key}, {getattr(options, key)}")
+            conversation = shorter
+            tokens = replace(self._tokenise(conversation, pictures), shortened=True)
+
+    def _shorten(self, conversation: Conversation, excess: int) -> Conversation | None:
+        candidates = [
+            (part.body, len(part.text), at, place, part)
+            for at, turn in enumerate(conversation.turns)
+            for place, part in enumerate(turn.parts)
+            if turn.role != "assistant" and isinstance(part, Text)
+            if len(part.text) > (0 if part.body else _KEEP_CHARACTERS + 1)
+        ]
+        if not candidates:
+            return None
+        *_, at, place, part = max(candidates, key=lambda candidate: candidate[:4])
+        starts = [*self._encode(part.text)[1][:, 0], len(part.text)]
+        kept = max(len(starts) - 1 - excess, 0)
+        if part.body:
+            text = part.text[: min(starts[kept], len(part.text) - 1)]
+        else:  # the instruction is usually at one end and the question at the other
+            head = max(starts[kept // 2], _KEEP_CHARACTERS // 2)
+            tail = min(starts[-1 - (kept - kept // 2)], len(part.text) - _KEEP_CHARACTERS // 2)
+            head = min(head, len(part.text) - _KEEP_CHARACTERS // 2 - 2)
+            text = part.text[:head] + " " + part.text[max(tail, head + 2) :]
+        turns = [replace(turn, parts=list(turn.parts)) for turn in conversation.turns]
+        turns[at].parts[place] = replace(part, text=text)
+        return replace(conversation, turns=turns)
+
+
+def _check(conversation: Conversation, pictures: Sequence[Picture], takes_images: bool) -> None:
+    if pictures and not takes_images:
+        raise RecordError("it has an image, and the model reads only text")
+    for turn in conversation.turns:
+        text = "".join(part.text for part in turn.parts if isinstance(part, Text))
+        if len(text) > _MAX_CHARACTERS:
+            raise RecordError(f"a turn is over the limit of {_MAX_CHARACTERS:,} characters")
+        if turn.role == "assistant" and any(isinstance(part, Image) for part in turn.parts):
+            raise RecordError("an assistant turn holds an image")
+        if turn.role == "assistant" and not text.strip() and not turn.calls:
+            raise RecordError("an assistant turn is empty")
+        check_characters(text + json.dumps([turn.role, turn.calls, turn.extras], ensure_ascii=False, default=str))
+    check_characters(json.dumps([conversation.tools, conversation.also_right], ensure_ascii=False, default=str))

@@ -1,0 +1,1 @@
+"""Losses over a language model's log-probabilities."""

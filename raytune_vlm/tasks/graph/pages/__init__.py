@@ -1,0 +1,1 @@
+"""Graphs as the preview and the report show them."""

@@ -1,0 +1,1 @@
+"""The graph formats, from a source's files to examples."""

@@ -1,0 +1,131 @@
+"""What the tasks on a stock language model share. Each says only how its records become conversations."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from raytune_vlm.data.images import Picture
+from raytune_vlm.data.shards import Row
+from raytune_vlm.errors import UserError
+from raytune_vlm.lm.conversation import Conversation
+from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.lm.spec import ModelSpec
+from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models.files import digest_files
+from raytune_vlm.models.footprint import Footprint, count
+from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
+from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample, Task
+from raytune_vlm.tasks.view import Figure, Piece, View, pieces_of
+
+if TYPE_CHECKING:
+    from raytune_vlm.lm.model import LanguageModel
+    from raytune_vlm.tasks.model import TaskModel
+
+
+class LanguageTask(Task):
+    def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
+        super().__init__(model, lora, fast, options)
+        self.lm = lm = ModelSpec(model, lora, fast, *self.chat_options())
+        self.files, self.family, self.adapter, self.revision = lm.files, lm.family, lm.adapter, lm.files.commit
+
+    def chat_options(self) -> tuple[ChatOptions, str]:
+        """Those of the tokeniser, and their place in the recipe."""
+        return self.options, self.name
+
+    @property
+    def tokeniser(self) -> Tokeniser:
+        return self.lm.tokeniser
+
+    def check(self) -> list[str]:
+        return self.lm.check()
+
+    def check_data(self, images: int) -> None:
+        if not images and (part := self._trained_tower()):
+            raise UserError(f"model.parts.{part} is to train, but the training data has no images")
+
+    def _trained_tower(self) -> str | None:
+        return next((part for part in self.family.towers if self.model.parts.get(part, "frozen") != "frozen"), None)
+
+    def model_key(self) -> str:
+        return fingerprint(self.files.weights_key, self.files.text_key, self.adapter and digest_files(self.adapter))
+
+    def conversation_row(self, conversation: Conversation, pictures: list[Picture], name: str = "") -> Row:
+        tokens = self.tokeniser(conversation, pictures)
+        return Row(
+            columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right]},
+            size=len(tokens.ids),
+            group=pictures[0].key if pictures else fingerprint(conversation.opening()),  # as it was before shortening
+            shared=tokens.shared(),
+            images=pictures,
+            encoded_bytes=self.encoded_bytes(tokens.grids),
+            id=name or None,
+            notes=["shortened"] if tokens.shortened else [],
+        )
+
+    def encoded_bytes(self, grids: Sequence[tuple[int, int]]) -> list[int]:
+        return [4 * self.family.feature_width(self.files.config) * rows * columns for rows, columns in grids]
+
+    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        return self.lm.collate(samples, budget, padded=training and not (self.fast.shared_prefix or self.fast.packing))
+
+    def filler(self) -> Batch:
+        row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}
+        return self.lm.collate([Sample(row, (), lambda key: b"")], budget=2)[0].as_filler()
+
+    def load(self, placement: Placement) -> "LanguageModel":
+        from raytune_vlm.lm import model, packed
+
+        return (model.GenericModel if self.lm.why_not_packed else packed.PackedModel)(self.lm, placement)
+
+    def build(self, placement: Placement) -> "TaskModel":
+        from raytune_vlm.tasks.language_model import LanguageTaskModel
+
+        return LanguageTaskModel(self.load(placement), self.save_extras)
+
+    def save_extras(self, folder: str) -> None:
+        """Write what the task keeps beside the weights."""
+
+    def pieces(self, ids: Sequence[int], labelled: Sequence[bool]) -> list[Piece]:
+        image = self.tokeniser.image_id  # an image on the generic path keeps its processor's own ids
+        return pieces_of([-1 if one == image else one for one in ids], labelled, self.tokeniser.tokenizer.decode)
+
+    def view(self, sample: Sample) -> View:
+        row = sample.row
+        figures = [Figure(sample.image(key)) for key in row["images"]]
+        facts: dict[str, Any] = {"tokens": len(row["tokens"]), "trained": sum(row["labelled"])}
+        return View(figures, {"Tokens": self.pieces(row["tokens"], row["labelled"])}, facts)
+
+    def footprint(self) -> Footprint:
+        from raytune_vlm.models import loading, tuning
+
+        skeleton, selection = self.lm.skeleton()
+        quantised = loading.count_quantisable(skeleton, self.family) if self.model.quantization else 0
+        tuning.apply(skeleton, selection, self.lora)
+        return Footprint(*count(skeleton.parameters()), self.lm.activations(skeleton), quantised)
+
+    def why_not_sharded(self) -> str | None:
+        reason = f"stage 3 needs an image-text model's fast paths, but {self.lm.why_not_packed}"
+        return reason if self.family.generic else None
+
+    def why_not_frozen(self) -> str | None:
+        part = self._trained_tower()
+        return "the model runs on the generic path" if self.family.generic else part and f"the {part} part trains"
+
+    def encoder_key(self, precision: Precision) -> str:
+        return fingerprint(self.files.weights_key, self.files.text_key, self.model.processor, precision)
+
+    def pixels(self, image: bytes) -> Arrays:
+        return self.lm.pixels(image)
+
+    def build_encoder(self, placement: Placement) -> Callable[[Sequence[Arrays]], list[Arrays]]:
+        from raytune_vlm.lm.encoder import FrozenEncoder
+
+        return FrozenEncoder(self.lm, placement)
+
+    def export(self, weights: str, folder: str, merge: bool) -> float:
+        from raytune_vlm.lm.export import export
+        from raytune_vlm.models.exporting import ON_CPU, with_weights
+
+        error = export(self.lm, with_weights(self.build(ON_CPU)).net, weights, folder, merge)
+        self.save_extras(folder)
+        return error

@@ -1,0 +1,34 @@
+"""A language model in the loop: its log-probabilities go to the objective, and its answers to the scorer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from raytune_vlm.data.batches import Batch
+from raytune_vlm.lm.model import LanguageModel
+from raytune_vlm.objectives import sft
+from raytune_vlm.tasks.model import Request, TaskModel
+
+
+class LanguageTaskModel(TaskModel):
+    def __init__(self, lm: LanguageModel, save_extras: Callable[[str], None]) -> None:
+        super().__init__(lm.placement)
+        self.lm, self.net, self.parts, self.encoder_trains = lm, lm.net, lm.parts, lm.encoder_trains
+        self.output_name, self._save_extras = "adapter" if lm.spec.lora.rank else "model", save_extras
+
+    def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        prefill = self.lm.prefill(batch, request.encode, generating=request.predict)
+        terms = {"loss": sft.loss(self.lm.log_probs(prefill))}
+        answers = self.lm.generate(prefill, request.max_new_tokens, request.any_rank) if request.predict else []
+        return terms, [self.lm.spec.tokeniser.text(answer) for answer in answers]
+
+    def token_budget(self) -> int:
+        return self.lm.token_budget()
+
+    def initial_weights(self) -> dict[str, torch.Tensor]:
+        return {f"net.{name}": tensor for name, tensor in self.lm.initial_weights().items()}
+
+    def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        self.lm.save(folder, {name.removeprefix("net."): tensor for name, tensor in weights.items()})
+        self._save_extras(folder)

@@ -1,0 +1,70 @@
+"""The recipes in pipelines/ run, with a tiny model and a little data in place of their own. Those of chat run here."""
+
+import json
+
+import pytest
+
+from raytune_vlm.jobs.sweep.trials import Sweep
+from raytune_vlm.recipe import load_recipe
+from raytune_vlm.tasks.chat.demo import write_screens
+from tests.harness import ROOT, fit
+from tests.tasks.chat.test_formats import REVIEW
+from tests.tasks.document import test_training as test_document
+from tests.tasks.graph import test_recipes as test_graph_recipes
+from tests.tasks.gui import test_training as test_gui_training
+
+pytestmark = pytest.mark.slow
+
+PIPELINES = ROOT / "pipelines"
+
+
+@pytest.fixture
+def shipped(recipe_for, model, tmp_path):
+    """A copy of the file, so that its own relative paths lead to the stand-in data."""
+
+    def load(name, kind, *overrides):
+        (file := tmp_path / f"{name}.yaml").write_text((PIPELINES / f"{name}.yaml").read_text())
+        places = f"model.name={model(kind)}", f"data.cache={tmp_path}/cache", f"output={tmp_path}/run"
+        return load_recipe(file, [*places, "eval.max_new_tokens=2", *overrides])
+
+    return load
+
+
+def test_visual_chat(shipped, tmp_path):
+    write_screens(tmp_path / "data", "train", 5)
+    run = fit(shipped("visual-chat", "smolvlm").to_dict())
+    assert run.curve("samples") == [16] * 3 and len(run.predictions()) == 4
+    assert run.result["after"]["loss"] < run.result["before"]["loss"]
+
+
+def test_paper_reviews(shipped, tmp_path):
+    papers = [{"Title": f"T{n}", "Abstract": f"A{n}", "Text": "red " * n, "Reviews": [REVIEW] * 2} for n in range(4)]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/papers.jsonl").write_text("".join(json.dumps(paper) + "\n" for paper in papers))
+    run = fit(shipped("paper-reviews", "llama").to_dict())
+    assert (run.curve("samples"), run.curve("lr")) == ([6], [2e-5])
+    assert run.result["after"].keys() == {"loss"} and run.result["after"]["loss"] < run.result["before"]["loss"]
+
+
+def test_the_sweeps_trials(shipped, tmp_path):
+    write_screens(tmp_path / "data", "train", 3)
+    sweep = Sweep(shipped("sweep", "smolvlm"))
+    for trial in map(sweep.draft, range(sweep.settings.count)):
+        sweep.record(trial)
+        run = fit(sweep.recipe_of(trial).to_dict(), f"output={trial.folder.uri}")
+        assert run.curve("lr")[0] == trial.params["train.lr"]
+        assert {min(tensor.shape) for tensor in run.weights().values()} == {trial.params["lora.rank"]}
+    result = sweep.conclude()
+    assert len({trial["metrics"]["loss"] for trial in result["trials"]}) == 6
+    assert sweep.settings.metric in result["best"]["metrics"]
+
+
+def test_every_recipe_is_run_by_some_test():
+    def cases(test):
+        return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
+
+    run = {"visual-chat", "paper-reviews", "sweep"}
+    run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
+    for task, tests in (("gui", test_gui_training), ("document", test_document)):
+        run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}
+    assert {file.stem for file in PIPELINES.iterdir() if not file.name.startswith(".")} == run

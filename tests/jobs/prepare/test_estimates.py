@@ -1,0 +1,68 @@
+"""What `check` says of a run before it starts."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import raytune_vlm
+from raytune_vlm.jobs.verbs.evaluate import _differences
+from raytune_vlm.training.folder import RunFolder
+from tests.harness import fit, ready_for
+
+
+def size_of(folder, pattern):
+    return sum(file.stat().st_size for file in Path(folder).glob(pattern))
+
+
+def test_the_estimates_are_what_the_run_then_takes(recipe, tmp_path, capfd):
+    recipe["data"]["cache"] = str(tmp_path / "cache")
+    found, run = raytune_vlm.check(recipe), fit(recipe)
+    assert found["steps"] == run.result["steps"] and found["overlap"] == {"validation": 0, "test": 0}
+    assert found["tokens"] == sum(run.curve("tokens")) + sum(run.curve("samples"))  # a last token is only a target
+    assert found["cache_bytes"]["shards"] == size_of(tmp_path, "cache/shards-v1/*.parquet")
+    assert found["cache_bytes"]["features"] == approx(size_of(tmp_path, "cache/features-v1/*/*/*.safetensors"), rel=0.2)
+    parameters, memory = list(run.loop.engine.model.parameters()), found["memory"]
+    assert memory["trainable"] == sum(one.numel() for one in parameters if one.requires_grad)
+    assert memory["bytes"]["weights"] == sum(one.nbytes for one in parameters)
+    moments = [value for state in run.loop.engine.optimizer.state.values() for value in state.values() if value.ndim]
+    assert memory["bytes"]["gradients and optimizer"] == 1.5 * sum(one.nbytes for one in moments)
+    assert "A worker needs about" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "part", "factor"),
+    [
+        (["scale.workers=4", "scale.zero=3"], "weights", 0.25),
+        (["train.precision=bf16"], "weights", 0.5),
+        (["scale.device=gpu", "scale.offload_optimizer=true"], "gradients and optimizer", 0),
+        (["train.ema=0.9"], "gradients and optimizer", 4 / 3),
+        (["scale.micro_batch_tokens=400"], "activations", 2),
+    ],
+)
+def test_memory_follows_the_settings(recipe, overrides, part, factor):
+    plain, changed = (
+        raytune_vlm.check(recipe, ["scale.micro_batch_tokens=200", *some])["memory"]["bytes"]
+        for some in ([], overrides)
+    )
+    assert changed[part] == approx(factor * plain[part], abs=1)
+
+
+def test_an_image_in_training_and_validation_is_warned_of_under_any_name(recipe, tmp_path, capfd):
+    folder = Path(recipe["data"]["train"][0]["path"]).parent
+    (tmp_path / "copy.png").write_bytes((folder / "train-103.png").read_bytes())
+    images = ["copy.png", "copy.png", str(folder / "validation-0.png")]
+    (tmp_path / "v.json").write_text(json.dumps([{"image": one, "question": "a", "answer": "b"} for one in images]))
+    found = raytune_vlm.check(recipe, [f"data.validation=[{{path: {tmp_path}/v.json, format: qa}}]"])
+    assert found["overlap"]["validation"] == 2 and "2 of 3 validation samples share" in capfd.readouterr().out
+    held = raytune_vlm.check(recipe, ["data.validation=[]", "data.validation_share=0.3"])
+    assert held["records"]["validation"] and not held["overlap"]["validation"]
+
+
+def test_evaluating_on_a_split_that_was_drawn_anew_is_warned_of(recipe, tmp_path):
+    share, folder = ["data.validation=[]", "data.validation_share=0.3"], RunFolder(str(tmp_path))
+    folder.write_result({"records": (same := ready_for(recipe, *share)).counts()})
+    assert not list(_differences(folder, same.recipe, same.splits, None))
+    fewer = ready_for(recipe, *share, "chat.max_length=60", "chat.overlong=reject", "data.max_rejected=1")
+    assert fewer.rejects and "may have trained on" in next(_differences(folder, fewer.recipe, fewer.splits, None))

@@ -1,0 +1,142 @@
+"""The Kubernetes manifests: against KubeRay's schemas, and with `make check-manifests` against a real API server."""
+
+import gzip
+import json
+import os
+import re
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import raytune_vlm
+from raytune_vlm.jobs.verbs.kuberay import RAY_VERSION
+from raytune_vlm.settings import flatten
+from tests import services
+from tests.harness import ROOT, command
+
+pytestmark = pytest.mark.slow
+
+ON_S3 = "data.train.0.path=s3://b/train.json", "data.train.0.images=s3://b/images", "output=s3://b/runs/My_Run"
+
+
+def printed(name, *overrides):
+    return raytune_vlm.kuberay(ROOT / "pipelines" / name, [*ON_S3, *overrides])
+
+
+@pytest.fixture(scope="module")
+def manifests():
+    texts = [file.read_text() for file in (ROOT / "cluster").rglob("*.yaml")] + [printed("sweep.yaml")]
+    return [one for text in texts for one in yaml.safe_load_all(text) if one.get("kind") not in (None, "Kustomization")]
+
+
+def strict(schema):
+    """A CRD's schema, refusing the unknown fields that a server refuses."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = {key: strict(value) for key, value in schema.items() if key != "properties"}
+    if "properties" in schema:
+        closed |= {"properties": {k: strict(v) for k, v in schema["properties"].items()}, "additionalProperties": False}
+    return closed
+
+
+def test_they_follow_kuberays_schemas(manifests, shared):
+    for kind, count in (("RayJob", 3), ("RayCluster", 1)):
+        crd = yaml.safe_load(gzip.decompress((shared / f"kuberay/ray.io_{kind.lower()}s.yaml.gz").read_bytes()))
+        schema = next(one["schema"]["openAPIV3Schema"] for one in crd["spec"]["versions"] if one["name"] == "v1")
+        validator, chosen = jsonschema.Draft4Validator(strict(schema)), [m for m in manifests if m["kind"] == kind]
+        assert [list(validator.iter_errors(one)) for one in chosen] == [[]] * count
+        assert not validator.is_valid(chosen[0] | {"spec": chosen[0]["spec"] | {"misspelt": 1}})
+
+
+def test_they_are_private_unprivileged_and_on_one_ray_version(manifests):
+    values = dict(flatten(manifests))
+
+    def all_of(suffix):
+        return {value for key, value in values.items() if key.endswith(suffix)}
+
+    pods = {key.partition(".containers.")[0] for key in values if ".containers." in key}
+    assert len(pods) == 8 and all(values[f"{pod}.securityContext.runAsNonRoot"] for pod in pods)
+    assert all_of(("serviceType", "spec.type")) == {"ClusterIP"} and all_of("authOptions.mode") == {"token"}
+    assert (
+        all_of("rayVersion")
+        == {RAY_VERSION}
+        == set(re.findall(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.M))
+    )
+
+
+def test_the_job_is_sized_from_the_recipe(tmp_path):
+    job = yaml.safe_load(
+        printed("sweep.yaml", "scale.workers=[2,3]", "tune.concurrency=2", "data.train.0.system='$(A) ${B}'")
+    )
+    cluster = job["spec"]["rayClusterSpec"]
+    (workers,), head = cluster["workerGroupSpecs"], cluster["headGroupSpec"]["template"]
+    assert (job["metadata"]["name"], job["spec"]["entrypoint"]) == ("rv-my-run", "raytune-vlm tune /recipe/recipe.yaml")
+    assert (workers["replicas"], workers["maxReplicas"]) == (2, 6) and "nvidia.com/gpu" not in json.dumps(head)
+    assert workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    (tmp_path / "r.yaml").write_text(head["metadata"]["annotations"]["raytune-vlm/recipe"])
+    inside = raytune_vlm.load_recipe(tmp_path / "r.yaml")
+    assert (inside.data.cache, inside.scale.device, inside.data.train[0].system) == (
+        "s3://b/runs/cache",
+        "gpu",
+        "$(A) ${B}",
+    )
+    assert "nvidia" not in printed("visual-chat.yaml", "scale.device=cpu")
+    with pytest.raises(raytune_vlm.UserError, match=r"data\.cache, output: pods share no disk"):
+        printed("visual-chat.yaml", "output=here")
+
+
+@pytest.mark.skipif(
+    "KUBE_TOOLS" not in os.environ, reason="`make check-manifests` installs the API server and runs this"
+)
+def test_a_real_api_server_accepts_them(shared, tmp_path):
+    tools, (client, peer, port) = Path(os.environ["KUBE_TOOLS"]), (services.free_port() for _ in range(3))
+    subprocess.run(["openssl", "genrsa", "-out", tmp_path / "key", "2048"], check=True, capture_output=True)
+    (tmp_path / "tokens").write_text("test,admin,admin,system:masters\n")
+    store, peers = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
+    etcd = f"--data-dir={tmp_path}/etcd --listen-client-urls={store} "
+    etcd += f"--advertise-client-urls={store} --listen-peer-urls={peers}"
+    server = (
+        f"--etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port} "
+        f"--cert-dir={tmp_path} --token-auth-file={tmp_path}/tokens --endpoint-reconciler-type=none "
+        f"--service-account-key-file={tmp_path}/key --service-account-signing-key-file={tmp_path}/key "
+        "--service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24"
+    )
+
+    def kubectl(*arguments, text=None):
+        address = (
+            f"--server=https://127.0.0.1:{port}",
+            "--token=test",
+            f"--certificate-authority={tmp_path}/apiserver.crt",
+        )
+        words = [tools / "kubectl", *address, f"--cache-dir={tmp_path}/cache", *arguments]
+        return subprocess.run(words, input=text, capture_output=True, text=True, cwd=ROOT, env={"HOME": str(tmp_path)})
+
+    with ExitStack() as stack:
+        stack.callback(services.Service([tools / "etcd", *etcd.split()], tmp_path / "etcd.log").stop)
+        stack.callback(services.Service([tools / "kube-apiserver", *server.split()], tmp_path / "api.log").stop)
+        services.wait_until(lambda: not kubectl("get", "namespace", "default").returncode, "the API server", 60)
+        for crd in (shared / "kuberay").glob("*.yaml.gz"):
+            assert not kubectl(
+                "apply", "--server-side", "-f-", text=gzip.decompress(crd.read_bytes()).decode()
+            ).returncode
+        services.wait_until(lambda: not kubectl("get", "rayjobs,rayclusters").returncode, "the CRDs", 30)
+        job, dry = printed("sweep.yaml"), ("apply", "--dry-run=server")
+        done = [kubectl(*dry, "-k", "cluster"), kubectl(*dry, "-k", "cluster/jobs"), kubectl(*dry, "-f-", text=job)]
+        assert [(one.stdout.count("created"), one.stderr) for one in done] == [(6, ""), (2, ""), (1, "")]
+        assert "unknown field" in kubectl(*dry, "-f-", text=job.replace("maxReplicas", "maxReplica")).stderr
+
+        # The commands of docs/cluster.md. There is no operator and no node, so the objects are only stored.
+        (tmp_path / "credentials.env").write_text("AWS_ACCESS_KEY_ID=test\n")
+        job = command("kuberay", ROOT / "pipelines/sweep.yaml", *ON_S3, "--image", "my-images/raytune-vlm:gpu")
+        done = [
+            kubectl("create", "secret", "generic", "raytune-vlm", f"--from-env-file={tmp_path}/credentials.env"),
+            kubectl("apply", "-f", "-", text=job),
+            kubectl("create", "secret", "generic", "ray-token", "--from-literal=auth_token=test"),
+            kubectl("apply", "-k", "cluster"),
+            kubectl("apply", "-k", "cluster/jobs"),
+        ]
+        assert [(one.stdout.count("created"), one.stderr) for one in done] == [(n, "") for n in (1, 1, 1, 6, 2)]
