@@ -25,6 +25,8 @@ from tests import tiny
 from tests.harness import fit, make_loop, ready_for, said, stop_at
 from tests.oracle import Oracle, names_in
 
+pytestmark = pytest.mark.slow
+
 SHORT = "train.max_steps=2", "data.validation=[]"
 
 
@@ -140,8 +142,6 @@ def test_bitsandbytes_fetches_no_code():
 import os, sys
 sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect") and os._exit(3))
 import raytune_vlm.models, bitsandbytes, kernels
-
-pytestmark = pytest.mark.slow
 print(kernels.has_kernel("kernels-community/quantization-bitsandbytes", version=1))
 """
     fresh = {name: value for name, value in os.environ.items() if name != "LOCAL_KERNELS"}

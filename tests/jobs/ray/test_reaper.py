@@ -11,6 +11,8 @@ import pytest
 
 from tests.harness import assert_ends, running
 
+pytestmark = pytest.mark.slow
+
 # The daemon starts a worker when told to. Like Ray's, the worker has a group of its own.
 DAEMON = """
 import subprocess, time
@@ -21,8 +23,6 @@ time.sleep(90)
 DRIVER = f"""
 import subprocess, sys, time, psutil
 from raytune_vlm.jobs.ray.reaper import watched
-
-pytestmark = pytest.mark.slow
 daemon = subprocess.Popen([sys.executable, "-c", {DAEMON!r}])
 with watched({{psutil.Process(daemon.pid)}}, sys.argv[1]):
     print(subprocess.Popen(["sleep", "90"], process_group=0).pid, flush=True)
