@@ -64,7 +64,7 @@ class Settings(BaseModel):
         return {name: inner for name, inner in found.items() if inner}
 
     def for_shards(self) -> dict[str, Any]:
-        return self.model_dump(exclude=self.declared(NO_RESULT, NOT_IN_SHARDS))
+        return self.model_dump(mode="json", exclude=self.declared(NO_RESULT, NOT_IN_SHARDS))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -72,3 +72,9 @@ def test_only_a_sweep_needs_what_its_space_does(recipe, capfd):
             verb(recipe, alone)
     with pytest.raises(UserError, match="did you mean 'anls'"):
         check(recipe, [alone[0], "tune.metric=anl"])
+
+
+def test_a_runs_saved_recipe_finds_the_shards_that_it_trained_on(recipe_for, tmp_path):
+    source = write_showui(tmp_path, "train", 2)
+    recipe = load_recipe(recipe_for("qwen2vl") | {"task": "gui", "data": {"train": [source]}})
+    assert len({one.make_task().reader_key(one.data.train[0]) for one in (recipe, load_recipe(recipe))}) == 1

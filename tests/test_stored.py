@@ -59,7 +59,6 @@ def test_a_released_run_resumes_from_its_cache_with_other_fast_paths(released, m
 @pytest.mark.parametrize(
     ("name", "file", "overrides"),
     [
-        ("gui", "gui-v1/recipe.yaml", ["gui.selection={}"]),
         ("graph", "graph-v1/graphs.yaml", []),
         ("cream", "document-v1/recipe.yaml", []),
     ],

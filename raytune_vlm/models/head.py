@@ -12,7 +12,7 @@ _CHUNK_LOGITS = 1 << 25
 def _chunks(hidden: Any, weight: Any, targets: Any, sloped: bool) -> Iterator[tuple[slice, Any, Any]]:
     """Rows, their targets' log-probabilities, and minus the derivative of those by the [rows, vocabulary] logits."""
     size = max(_CHUNK_LOGITS // len(weight), 256)
-    for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+    for rows in (slice(start, start + size) for start in range(0, len(hidden) or 1, size)):
         labels, log_p = targets[rows, None], F.log_softmax(hidden[rows] @ weight.T, -1, dtype=torch.float32)
         picked = log_p.gather(1, labels)
         yield rows, picked[:, 0], log_p.exp_().scatter_(1, labels, picked.expm1()).to(hidden.dtype) if sloped else None
@@ -27,14 +27,14 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, targets: Any, wanted: bool) -> torch.Tensor:
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        hidden_grad = torch.empty_like(hidden) if wanted else None
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if wanted and weight.requires_grad else None
+        hidden_grad, weight_grad = torch.empty_like(hidden) if wanted else None, None
         for rows, picked, slope in _chunks(hidden, weight, targets, wanted):
             log_probs[rows] = picked
             if hidden_grad is not None:
                 hidden_grad[rows] = slope @ weight
-            if weight_grad is not None:
-                weight_grad += slope.T @ hidden[rows]
+            if wanted and weight.requires_grad:
+                part = slope.T @ hidden[rows]
+                weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
         ctx.save_for_backward(hidden_grad, weight_grad, *(() if weight_grad is None else (hidden, weight, targets)))
         return log_probs
 
@@ -43,7 +43,7 @@ class _LogProbs(torch.autograd.Function):
         hidden_grad, weight_grad, *inputs = ctx.saved_tensors
         scale, dtype = -grad[:, None], hidden_grad.dtype
         if inputs and grad.stride(0) == 0:  # one number for all tokens, as a sum gives
-            weight_grad = (weight_grad * scale[:1].sum()).to(dtype)
+            weight_grad = weight_grad * scale[:1].sum()
         elif inputs:
             weighted, weight_grad = inputs[0] * scale, torch.zeros_like(weight_grad)
             for rows, _, slope in _chunks(inputs[0], inputs[1], inputs[2], sloped=True):

@@ -90,10 +90,9 @@ class GuiTask(LanguageTask):
 
     def reader_key(self, source: Any) -> str:
         """Of the settings that draws use, rows depend only on the heaviest task and on whether tokens are selected."""
-        options = self.options
-        tokens = self.lm.tokens_key(type(options)(**options.for_shards()).model_dump())
-        drawn = [options.heaviest()] * (options.heaviest() != _FINDING[0]) + ["graphs"] * bool(options.selection.ratio)
-        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), *drawn)
+        options, tokens = self.options, self.lm.tokens_key(self.options.for_shards())
+        drawn = options.heaviest(), bool(options.selection.ratio)
+        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), drawn)
 
     def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
         if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
