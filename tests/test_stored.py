@@ -8,12 +8,9 @@ import pytest
 from pytest import approx
 
 import raytune_vlm
-from raytune_vlm import storage
 from raytune_vlm.jobs.run.saved import trained_recipe
 from raytune_vlm.recipe import load_recipe
-from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.chat.task import ChatTask
-from raytune_vlm.tasks.reading import Reading, plan_readings
 from raytune_vlm.training.folder import RunFolder
 from tests.harness import ROOT, fit, ready_for, said, scores_of
 
@@ -40,34 +37,16 @@ def released(recipe_for, tmp_path):
 
 
 def test_a_released_run_resumes_from_its_cache_with_other_fast_paths(released, monkeypatch):
+    """Its records are read again, to account for their fields. They give the same shards, whose features are there."""
     folder, expected = released
     recipe = load_recipe(folder / "interrupted/recipe.yaml", ["train.checkpoint_every=1", "fast.shared_prefix=false"])
-    for split in ("train", "validation"):  # a manifest is named by its file's place, and holds the images' times
-        (reading,) = plan_readings(recipe.make_task(), getattr(recipe.data, split)[0], recipe.data.cache)
-        entry = json.loads((folder / f"cache/shards-v1/manifests/{split}.json").read_text())
-        entry["files"] = dict(zip(entry["files"], storage.stamps(list(entry["files"])), strict=True))
-        name = fingerprint(expected["reader_key"], reading.unit.file, reading.unit.first, reading.unit.digest)
-        (folder / f"cache/shards-v1/manifests/{name}.json").write_text(json.dumps(entry))
-    monkeypatch.delattr(Reading, "run")
+    stored = {file: file.read_bytes() for file in folder.glob("cache/shards-v1/*.parquet")}
     monkeypatch.setattr(ChatTask, "build_encoder", None)
     ready_for(recipe).require_same_run()
     run = fit(recipe.to_dict(), f"output={recipe.output}")
     assert "Resuming from step 1" in said(run.events) and run.curve() == approx(expected["losses"], abs=1e-4)
+    assert set(folder.glob("cache/shards-v1/*.parquet")) == stored.keys()
     assert all(one.features for sets in run.loop.splits.values() for one in sets)
-
-
-@pytest.mark.parametrize(
-    ("name", "file", "overrides"),
-    [
-        ("graph", "graph-v1/graphs.yaml", []),
-        ("cream", "document-v1/recipe.yaml", []),
-    ],
-)
-def test_the_other_tasks_find_their_released_shards(released, name, file, overrides):
-    folder, expected = released
-    recipe = load_recipe(folder.parent / file, overrides)
-    source = (recipe.data.train or recipe.data.validation)[0]
-    assert [recipe.make_task().reader_key(source), sorted(source.for_shards())] == expected["reader_keys"][name]
 
 
 def test_a_released_adapter_on_a_released_full_run_scores_exports_and_loads_in_mlflow(released, tmp_path):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from raytune_vlm.data.tables import field_name, worded
+from raytune_vlm.data.unread import is_blank, use_of
 from raytune_vlm.errors import RecordError
 
 IMAGE = ("image", "images", "image_name", "image_path", "imgname")
@@ -72,13 +73,21 @@ def _python_list(text: str) -> list[Any]:
     return value if isinstance(value, list) else [text]
 
 
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
 class Fields:
-    """A record's fields, whatever their letter case and spacing, under the names that the source gives them."""
+    """A record's fields, whatever their letter case and spacing, under the names that the source gives them.
+
+    It notes which are fetched. The others are reported as unread, and stop the job where they may matter.
+    """
 
     def __init__(self, record: Any, renamed: Mapping[str, str] | None = None, labelled: bool = True) -> None:
         if not isinstance(record, dict):
             raise RecordError(f"expected an object with named fields, not {record!r:.60}")
-        self.values = {field_name(key): value for key, value in record.items()}
+        self._use = use_of(record)
+        self.values = dict(self._use.values)
         self.renamed = {field_name(key): field_name(value) for key, value in (renamed or {}).items()}
         self.labelled = labelled
         self.expects_images = False  # then an <image> mark is never just text
@@ -86,7 +95,8 @@ class Fields:
     def _key(self, names: Sequence[str]) -> str | None:
         present = [key for key in self._names(names) if key in self.values]
         present = present or [key for key in worded(self._names(names)) if key in self.values]
-        return next((key for key in present if self.values[key] is not None), next(iter(present), None))
+        filled = (key for is_empty in (is_blank, _is_none) for key in present if not is_empty(self.values[key]))
+        return next(filled, next(iter(present), None))
 
     def _names(self, names: Sequence[str]) -> Sequence[str]:
         return [self.renamed[names[0]]] if names[0] in self.renamed else names
@@ -96,7 +106,17 @@ class Fields:
 
     def get(self, *names: str) -> Any:
         """The value under the first name, or else under one of its usual other spellings."""
-        return self.values.get(self._key(names) or "")
+        self._use.read.add(key := self._key(names) or "")
+        return self.values.get(key)
+
+    def all(self) -> dict[str, Any]:
+        """Every field, for a reader that takes them whatever their names."""
+        self._use.read.update(self.values)
+        return self.values
+
+    def metadata(self, *names: str) -> None:
+        """Declare fields that the format knows and that change no meaning; without names, all but loss flags."""
+        self._use.metadata.update(names or "*")
 
     def need(self, *names: str) -> Any:
         if not self.has(*names):

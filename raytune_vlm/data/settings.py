@@ -30,6 +30,8 @@ class Source(Share):
     """The folder that image paths start from. Default: the folder of the file that names them."""
     split: str | None = None
     """Read only the records whose `split` field has this value."""
+    ignore: Annotated[list[str], NO_RESULT] = []
+    """Fields that the format does not read, and that may be left out, such as `[context, "messages.*"]`."""
 
 
 SourceT = TypeVar("SourceT", bound=Source)

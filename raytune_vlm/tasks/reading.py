@@ -11,11 +11,13 @@ from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
 from raytune_vlm.data.shards import Row, SampleSet, Shard
 from raytune_vlm.data.tables import UNIT_RECORDS, Unit, field_name
+from raytune_vlm.data.unread import Unread, accounting, merged
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.protocol import TaskReader
 
 _SHARD_IMAGE_BYTES = 1 << 27
+_VERSION = 2  # raise it when manifests change, or when any task would read the same record differently
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Reading:
         entry: dict[str, Any] = {"shards": [], "rejects": [], "used": 0, "notes": Counter(), "files": images.seen}
         rows: list[Row] = []
         held: dict[str, int] = {}
+        unread: list[Unread] = []
 
         def flush() -> None:
             shard = shards.write_shard(self.folder, rows, self.task.schema)
@@ -58,11 +61,13 @@ class Reading:
 
         for position, record in self.unit.read():
             try:
-                made = self._rows(position, record, images)
+                with accounting() as ledger:
+                    made = self._rows(position, record, images)
             except RecordError as error:
                 entry["rejects"].append([position, str(error), not isinstance(error, EmptyRecord)])
                 continue
             rows += made
+            unread = merged([*unread, *ledger.unread(record, self.labelled)]) if made else unread
             entry["used"] += bool(made)
             entry["notes"].update(note for row in made for note in row.notes)
             held |= {image.key: len(image.content) for row in made for image in row.images}
@@ -70,7 +75,7 @@ class Reading:
                 flush()
         if rows:
             flush()
-        storage.write_json(self.manifest, entry)
+        storage.write_json(self.manifest, entry | {"unread": list(map(asdict, unread))})
 
     def _rows(self, position: int, record: Any, images: ImageReader) -> Sequence[Row]:
         if isinstance(record, RecordError):
@@ -97,11 +102,12 @@ class Manifest:
     unusable: int = 0
     rejects: list[dict[str, Any]] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
+    unread: list[Unread] = field(default_factory=list)
 
 
 def plan_readings(task: TaskReader, source: Source, cache: str, labelled: bool = True) -> list[Reading]:
     folder = storage.join(cache, f"shards-v{shards.VERSION}")
-    key = fingerprint(task.reader_key(source), source.for_shards(), labelled)
+    key = fingerprint(_VERSION, task.reader_key(source), source.for_shards(), labelled)
     return [
         Reading(task, source, unit, labelled, folder, fingerprint(key, unit.file, unit.first, unit.digest))
         for unit in task.units(source, labelled)
@@ -115,6 +121,7 @@ def collect(readings: Iterable[Reading]) -> Manifest:
         found += reading.shards(entry)
         manifest.used += entry["used"]
         manifest.notes.update(entry["notes"])
+        manifest.unread = merged([*manifest.unread, *(Unread(**one) for one in entry["unread"])])
         for position, reason, counts in entry["rejects"]:
             manifest.rejects.append({"file": reading.unit.file, "record": position, "reason": reason})
             manifest.unusable += counts

@@ -10,6 +10,7 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.settings import DataSettings, Source
 from raytune_vlm.data.shards import SampleSet, Shard
 from raytune_vlm.data.split import hold_out
+from raytune_vlm.data.unread import is_ignored
 from raytune_vlm.errors import UserError
 from raytune_vlm.events import NoteEvent, Sink, WarningEvent
 from raytune_vlm.jobs.ray.runtime import Runtime
@@ -20,7 +21,7 @@ from raytune_vlm.training.schedule import make_plan
 from raytune_vlm.training.target_metrics import require_metrics
 
 SPLITS = ("train", "validation", "test")
-_SHOWN_REJECTS = 5
+_SHOWN_REJECTS, _SHOWN_FIELDS = 5, 20
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def read_splits(
     for (name, source), manifest in zip(sources, map(collect, planned), strict=True):
         sets[name].append(manifest.samples)
         rejects += manifest.rejects
-        faults += list(_faults(source, manifest, data.max_rejected, sink))
+        faults += [*_faults(source, manifest, data.max_rejected, sink), *_unread(source, manifest, task, sink)]
     if splitting and not faults:
         sets["train"], held = hold_out(sets["train"], data.validation_share, data.split_seed)
         sets["validation"] = [one for one in held if one.count]
@@ -102,6 +103,22 @@ def _faults(source: Source, manifest: Manifest, allowed: float, sink: Sink) -> I
         sink(WarningEvent(f"{source.path} has an `images` folder, but no record names an image; see `fields`."))
     for note, count in manifest.notes.items():
         sink(NoteEvent(f"{storage.name(source.path)}: {count} sample(s) {note}."))
+
+
+def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) -> Iterator[str]:
+    """Only our own formats are held to it. Where a user's code reads the records, leaving a field out is its choice."""
+    ours = ":" not in source.format and getattr(task.read, "__module__", "").startswith("raytune_vlm.")
+    expected = ["split"] * bool(source.split)
+    left = [one for one in manifest.unread if not is_ignored(one.name, [*source.ignore, *expected])]
+    for one in (one for one in left if one.matters and ours):
+        yield (
+            f"{source.path}: `{one.name}` is not read, and may change what {one.records:,} record(s) mean; one has "
+            f"{one.example}. Map it in the source (see docs/data.md), or leave it out with `ignore: [{one.name}]`."
+        )
+    others = [f"`{one.name}` ({one.records:,}, such as {one.example})" for one in left if not (one.matters and ours)]
+    if others:
+        more = f", and {len(others) - _SHOWN_FIELDS} more" * (len(others) > _SHOWN_FIELDS)
+        sink(NoteEvent(f"{storage.name(source.path)}: fields not read: {', '.join(others[:_SHOWN_FIELDS])}{more}."))
 
 
 def training_plan(recipe: Recipe, task: Task, splits: Splits, sweep_metric: str | None = None) -> Plan:

@@ -91,7 +91,7 @@ def read_sroie(files: _Files, source: DocumentSource, images: ImageReader, label
         parse_file(files.uris["box"], images, lambda text: ocr.add_sroie(page, text))
     values = dict.fromkeys(_SROIE_KEYS)
     if "key" in files.uris or (labelled and source.tasks.keys() <= {"qa", "question"}):
-        values = parse_file(files.need("key"), images, lambda text: Fields(json.loads(text)).values)
+        values = parse_file(files.need("key"), images, lambda text: Fields(json.loads(text)).all())
     questions = [
         Question(f"What is the {clean(key)}?", list(filter(None, [clean(values[key])])), f"{files.stem}/{key}")
         for key in sorted(values)
