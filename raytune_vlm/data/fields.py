@@ -91,6 +91,7 @@ class Fields:
         self.renamed = {field_name(key): field_name(value) for key, value in (renamed or {}).items()}
         self.labelled = labelled
         self.expects_images = False  # then an <image> mark is never just text
+        self.source: Any = None  # the recipe's, for the formats that it has settings for
 
     def _key(self, names: Sequence[str]) -> str | None:
         present = [key for key in self._names(names) if key in self.values]
@@ -100,6 +101,10 @@ class Fields:
 
     def _names(self, names: Sequence[str]) -> Sequence[str]:
         return [self.renamed[names[0]]] if names[0] in self.renamed else names
+
+    def name(self, *names: str) -> str:
+        """The record's own name for the field; empty if it has none."""
+        return self._key(names) or ""
 
     def has(self, *names: str) -> bool:
         return self._key(names) is not None

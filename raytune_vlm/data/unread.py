@@ -115,6 +115,11 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, list | dict) and not value)
 
 
+def is_media(value: Any) -> bool:
+    """Whether it is, or holds, a path to an image, a clip or a sound, or such a file itself."""
+    return any(isinstance(one, bytes) or _MEDIA.fullmatch(str(one).strip()) for one in _leaves(value))
+
+
 def is_ignored(name: str, patterns: Iterable[str]) -> bool:
     """A pattern is a whole name such as `messages.loss`, or its last part; `*` matches any text."""
     spellings = {name, name.rpartition(".")[2]}
@@ -167,7 +172,8 @@ def _matters(name: str, value: Any, use: Use, known: Sequence[str], labelled: bo
     if media := [text for text in texts if _MEDIA.fullmatch(text)]:
         shown = {text.rpartition("/")[2] for text in known if _MEDIA.fullmatch(text)}
         is_address = shown and all(text.startswith("http") for text in media)  # where the image came from
-        return not is_address and not word.endswith("id") and any(one.rpartition("/")[2] not in shown for one in media)
+        is_origin = is_address or (_METADATA.fullmatch(word) and not re.search("image|img|video|audio|frame", word))
+        return not is_origin and not word.endswith("_id") and any(one.rpartition("/")[2] not in shown for one in media)
     new = [text for text in texts if not _is_copy(text, known)]
     if _INPUTS.fullmatch(word):
         return bool(new)

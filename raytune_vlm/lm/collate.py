@@ -53,14 +53,18 @@ class Collator:
             "paths": np.concatenate(layout.paths),
             **self._images(layout, samples, tokens),
         }
+        total = float(len(arrays["label_ids"]))
+        if any(row.get("weights") for row in rows):
+            each = [row.get("weights") or np.ones(len(ids)) for row, ids in zip(rows, label_ids, strict=True)]
+            arrays["label_weights"] = np.concatenate(each, dtype=np.float32)
+            total = float(arrays["label_weights"].sum(dtype=np.float64))
         info: dict[str, Any] = {
             "padded": self.padded,
             "lengths": [len(path) for path in layout.paths],
             "reused": layout.reused,
             "prompt_lengths": [row["prompt_length"] for row in rows],
         }
-        weights = {"loss": float(len(arrays["label_ids"]))}
-        return Batch(arrays, weights, layout.members, sum(info["lengths"]), "pixel_values" in arrays, info)
+        return Batch(arrays, {"loss": total}, layout.members, sum(info["lengths"]), "pixel_values" in arrays, info)
 
     def _images(self, layout: Pack, samples: Sequence[Sample], tokens: list[np.ndarray]) -> Arrays:
         """Each distinct image once, cached ones first, and which of their rows goes to which place."""

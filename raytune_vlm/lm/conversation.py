@@ -6,7 +6,7 @@ from typing import Any
 
 from raytune_vlm.data.fields import Fields, as_list, as_text
 
-__all__ = ["Conversation", "Fields", "Image", "Text", "Turn", "as_list", "as_text"]  # all that a format needs
+__all__ = ["Conversation", "Fields", "Image", "Text", "Turn", "Video", "as_list", "as_text"]  # what a format needs
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Text:
     text: str
     body: bool = False  # a long text whose end is the first thing to go when the sample is too long
     trained: bool = False  # in a turn that is not the assistant's: learn this text too
+    weight: float = 1.0  # in the assistant's: multiplies this text's loss, and 0 leaves it unlearned
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,22 @@ class Image:
     reference: Any  # whatever ImageReader.load takes
 
 
+@dataclass(frozen=True)
+class Video:
+    reference: Any  # a file, or a list of frames
+
+
+Part = Text | Image | Video
+
+
 @dataclass
 class Turn:
     role: str
-    parts: list[Text | Image]
+    parts: list[Any]  # of Part
     calls: list[dict[str, Any]] = field(default_factory=list)  # tool calls in OpenAI's shape, arguments parsed
     trained: bool = True  # only ever matters for the assistant
     extras: dict[str, Any] = field(default_factory=dict)  # more that a template may read, such as `tool_call_id`
+    weight: float = 1.0  # multiplies the loss of a trained turn
 
 
 @dataclass
@@ -35,6 +45,7 @@ class Conversation:
     turns: list[Turn]
     tools: list[Any] = field(default_factory=list)
     also_right: Sequence[str] = ()  # other correct forms of the last answer
+    notes: Sequence[str] = ()  # counted in the summary, each as in "3 sample(s) ..."
 
     def opening(self) -> str:
         """The first question's text, as a key. Stored rows are grouped and split by this spelling, so it is fixed."""

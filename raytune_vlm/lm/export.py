@@ -12,6 +12,7 @@ from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.models.exporting import CPU, TOLERANCE, check_logits
 from raytune_vlm.models.files import find_model
 from raytune_vlm.models.loading import load_model
+from raytune_vlm.models.saving import add_stop_ids
 
 
 def _probe(spec: ModelSpec) -> Any:
@@ -49,6 +50,7 @@ def export(spec: ModelSpec, trained: Any, weights: str, folder: str, merge: bool
         del base
     else:
         storage.copy_folder(weights, folder)
+    add_stop_ids(folder, spec.tokeniser.stop_ids)
     if spec.adapter and not merge:
         loaded = PeftModel.from_pretrained(load_model(spec.files, spec.model, "fp32", CPU), folder)
     else:

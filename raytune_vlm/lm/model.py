@@ -96,6 +96,7 @@ class LanguageModel(ABC):
             for name, tensor in weights.items():
                 whole.get_parameter(name).data.copy_(tensor)
             whole.save_pretrained(folder)
+            saving.add_stop_ids(folder, spec.tokeniser.stop_ids)
         spec.tokeniser.processor.save_pretrained(folder)
 
 

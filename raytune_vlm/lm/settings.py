@@ -19,6 +19,8 @@ class ChatOptions(Settings):
     """Most tokens before a sample's last answer. A longer prompt makes the sample overlong."""
     overlong: Literal["shorten", "reject"] = "shorten"
     """`shorten` cuts the end of a paper's body, or the middle of the longest prompt text; never an image or answer."""
+    special_tokens: list[str] = []
+    """Special tokens that keep their meaning in your text and in predictions, such as `<|box_start|>`."""
 
     @field_validator("template", mode="before")
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 
 from raytune_vlm.data.batches import Arrays, Batch, Sample
 from raytune_vlm.data.images import decode
+from raytune_vlm.data.video import as_clip
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
@@ -43,7 +44,7 @@ class ModelSpec:
             from raytune_vlm.models.loading import load_processor
 
             processor = load_processor(self.files, self.model)
-            _tokenisers[key] = Tokeniser(processor, self.family, self.options, self.section)
+            _tokenisers[key] = Tokeniser(processor, self.family, self.options, self.section, self.files.config)
         return _tokenisers[key]
 
     def check(self) -> list[str]:
@@ -80,7 +81,8 @@ class ModelSpec:
         return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
 
     def pixels(self, image: bytes) -> Arrays:
-        return self.tokeniser.pixels(decode(image))
+        clip = as_clip(image)
+        return self.tokeniser.clips.pixels(clip) if clip else self.tokeniser.pixels(decode(image))
 
     def collate(self, samples: Sequence[Sample], budget: int, padded: bool = False) -> list[Batch]:
         """Of rows with `Tokens.columns`. They are padded where they cannot be packed."""

@@ -6,14 +6,15 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 import jinja2
 
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
+from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn, Video
 
 VICUNA = (
     "{{ bos_token or '' }}"
@@ -26,6 +27,8 @@ VICUNA = (
     "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # reserved by Unicode for a program's own use
+VIDEO = _NONCHARACTERS.pop()  # marks a clip's place in the rendered text
+Span = tuple[int, int, float]  # characters, and the weight of their loss
 
 _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
@@ -33,23 +36,27 @@ _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 @dataclass
 class Rendered:
     text: str  # with special tokens in users' text still disguised
-    spans: list[tuple[int, int]]  # characters to train on
+    spans: list[Span]  # a later one takes the place of what it overlaps
     prompt_end: int  # where the last answer begins
     target: str
+    notes: Sequence[str] = ()
 
     def spelled_out(self, mark: str, spellings: Sequence[str]) -> "Rendered":
-        """With each image's mark replaced by its text."""
+        """With each of these marks replaced by its text."""
         first, *rest = self.text.split(mark)
 
         def moved(at: int) -> int:
             return at + sum(len(spelling) - len(mark) for spelling in spellings[: self.text.count(mark, 0, at)])
 
         text = first + "".join(spelling + piece for spelling, piece in zip(spellings, rest, strict=True))
-        return Rendered(text, [(moved(a), moved(b)) for a, b in self.spans], moved(self.prompt_end), self.target)
+        spans = [(moved(start), moved(stop), weight) for start, stop, weight in self.spans]
+        return replace(self, text=text, spans=spans, prompt_end=moved(self.prompt_end))
 
 
 class Template:
-    def __init__(self, processor: Any, override: str | None, close_turns: bool = False) -> None:
+    def __init__(
+        self, processor: Any, override: str | None, close_turns: bool = False, kept: Sequence[str] = ()
+    ) -> None:
         """With `close_turns`, each answer gets the end of text where the template gives it no end token, as LLaVA's."""
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.image_token: str | None = getattr(processor, "image_token", None)
@@ -66,11 +73,14 @@ class Template:
         self._reveal = str.maketrans({stand_in: first for first, stand_in in self._disguise.items()})
         self._takes_parts = bool(self.image_token) and self._renders_parts()
         self._moves_images = self._takes_parts and self._puts_images_first()
-        self._closing = ""
+        self._closing, self.kept = "", frozenset(kept)
         self._shows = functools.cache(self._shows_role)
         self.end_tokens, closes = self._find_end_tokens()
         self._closing = self.end_tokens[0] if close_turns and not closes else ""
-        self._end = re.compile("|".join(map(re.escape, self.end_tokens)))
+        ends = [*self.end_tokens, *(self._earlier_end() if closes else ())]
+        self._end = re.compile("|".join(map(re.escape, ends)))
+        for token in self.kept - (set(specials) - {*ends, self.image_token}):
+            raise UserError(f"special_tokens: '{token}' is not one of the model's, or marks an image or a turn's end")
 
     def reveal(self, text: str) -> str:
         return text.translate(self._reveal)
@@ -108,6 +118,15 @@ class Template:
             raise UserError("chat.template: it must show the assistant's text, and the model needs an end token")
         return tokens, bool(found)
 
+    def _earlier_end(self) -> list[str]:
+        """The token after an answer that is not the last, where the template uses another."""
+        turns = [Turn(role, [Text(text)]) for role, text in zip(["user", "assistant"] * 2, "?§¶!", strict=True)]
+        with suppress(RecordError):
+            return self.special.findall(
+                self._apply(list(map(self._message, turns))).partition("§")[2].partition("¶")[0]
+            )[:1]
+        return []
+
     def _apply(self, messages: list[Any], tools: Sequence[Any] = (), prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
@@ -129,12 +148,12 @@ class Template:
             return [self._hide(item) for item in value]
         if not isinstance(value, str):
             return value
-        return self.special.sub(lambda found: self._disguise[found[0][0]] + found[0][1:], value)
+        return self.special.sub(lambda m: m[0] if m[0] in self.kept else self._disguise[m[0][0]] + m[0][1:], value)
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         """A template that knows nothing of tools gets calls as JSON text, and their results as user turns."""
         native = "tool_calls" in self.source
-        parts = list(turn.parts)
+        parts = [Text(VIDEO) if isinstance(part, Video) else part for part in turn.parts]
         if turn.calls and not native:
             spoke = any(isinstance(part, Text) and part.text for part in parts)
             parts.append(
@@ -159,7 +178,7 @@ class Template:
             message["tool_calls"] = self._hide(turn.calls)
         return message | self._hide(turn.extras)
 
-    def _trained_texts(self, turns: Sequence[Turn], text: str) -> list[tuple[int, int]]:
+    def _trained_texts(self, turns: Sequence[Turn], text: str) -> list[Span]:
         """Where the prompt's own texts that are to be learned stand. Each is looked for after the one before it."""
         parts = [part for turn in turns for part in turn.parts if isinstance(part, Text)]
         spans, after = [], 0
@@ -167,8 +186,31 @@ class Template:
             if (start := text.find(wanted := self._hide(part.text.strip()), after)) < 0:
                 raise RecordError("the chat template rewrites its text, so what is to be learned cannot be found")
             after = start + len(wanted)
-            spans += [(start, after)] * part.trained
+            spans += [(start, after, 1.0)] * part.trained
         return spans
+
+    def _weighted_texts(self, turn: Turn, text: str, after: int, stop: int) -> list[Span]:
+        """Where an answer's parts with weights of their own stand, each with the white space before it."""
+        spans = []
+        for part in turn.parts if any(part.weight != 1 for part in turn.parts) else ():
+            if (start := text.find(wanted := self._hide(part.text.strip()), after, stop)) < 0:
+                raise RecordError("the chat template rewrites an answer, so the parts with a weight cannot be found")
+            start, after = max(len(text[:start].rstrip()), after), start + len(wanted)
+            spans.append((start, after, turn.weight * part.weight))
+        return spans
+
+    def _notes(self, turns: Sequence[Turn], text: str) -> list[str]:
+        thoughts = (self._hide(turn.extras.get("reasoning_content", "").strip()) for turn in turns)
+        answers = (part.text for turn in turns if turn.role == "assistant" and turn.trained for part in turn.parts)
+        notes = {
+            "have reasoning that the chat template does not show, so it is not trained": any(
+                thought not in text for thought in thoughts
+            ),
+            "spell a special token in an answer, which is trained as text; see `special_tokens`": any(
+                self._hide(answer) != answer for answer in answers
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
 
     def render(self, conversation: Conversation) -> Rendered:
         """A conversation that does not end with an answer is rendered as a prompt for one."""
@@ -186,7 +228,7 @@ class Template:
         if turns[-1].role != "assistant":
             text = self._apply(messages, tools, prompt=True)
             return Rendered(text, [], len(text), "")
-        text, spans = self._apply(messages, tools), []
+        text, spans, parts = self._apply(messages, tools), [], []
         for at, turn in enumerate(turns):
             if turn.role != "assistant" or not turn.trained:
                 continue
@@ -195,13 +237,15 @@ class Template:
             asked = self._apply(messages[:at], tools, prompt=True)
             start = len(os.path.commonprefix([asked, text]))
             if start < len(self._apply(messages[:at], tools).rstrip().removesuffix(self.end_tokens[-1])):
-                raise RecordError("the chat template rewrites earlier turns, so its answers cannot be found")
+                why = "; it has two answers in a row, so join them" * (turns[at - 1].role == "assistant")
+                raise RecordError(f"the chat template rewrites earlier turns, so its answers cannot be found{why}")
             answered = text if at == len(turns) - 1 else self._apply(messages[: at + 1], tools)
             end = self._end.search(text, start, len(answered) if text.startswith(answered) else len(text))
             if end is None and at == len(turns) - 1:  # without an end token a model never learns to stop
                 text += self.end_tokens[0]
                 end = self._end.search(text, start)
-            spans.append((start, end.end() if end else len(answered)))
-        start, stop = spans[-1]
-        spans += self._trained_texts(turns, text)
-        return Rendered(text, spans, start, self.reveal(self._end.sub("", text[start:stop])).strip())
+            spans.append((start, end.end() if end else len(answered), turn.weight))
+            parts += self._weighted_texts(turn, text, *spans[-1][:2])
+        start, stop, _ = spans[-1]
+        target = self.reveal(self._end.sub("", text[start:stop])).strip()
+        return Rendered(text, spans + parts + self._trained_texts(turns, text), start, target, self._notes(turns, text))

@@ -4,7 +4,7 @@ The weights come by name, whole, so the files do not depend on how training shar
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,3 +62,11 @@ def match_adapter(folder: str, model: Any, lora: LoraSettings) -> dict[str, torc
             raise UserError(f"model.init_from: this recipe does not train the adapter's {key}; {advice}")
         matched[names[key]] = tensor
     return matched
+
+
+def add_stop_ids(folder: str, ids: Sequence[int]) -> None:
+    """So that a saved model's `generate` stops at the end token that it was trained to write."""
+    if (config := storage.read_json(file := os.path.join(folder, "generation_config.json"))) is not None:
+        own = config.get("eos_token_id")
+        own = own if isinstance(own, list) else [] if own is None else [own]
+        storage.write_json(file, config | {"eos_token_id": list(dict.fromkeys([*own, *ids]))})

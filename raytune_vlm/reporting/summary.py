@@ -5,6 +5,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from raytune_vlm.tasks.view import View
+
 
 def sentences(summary: Mapping[str, Any]) -> list[str]:
     records, memory, cache = summary["records"], summary["memory"], summary["cache_bytes"]
@@ -30,3 +32,13 @@ def leaks(summary: Mapping[str, Any]) -> list[str]:
         for split, count in summary["overlap"].items()
         if count
     ]
+
+
+def sample_lines(view: View) -> list[str]:
+    """A sample's text, with the middle of each long piece left out."""
+    lines = ["The first sample, with what is trained between « and »:"]
+    for title, pieces in view.passages.items():
+        texts = (one.text if len(one.text) < 700 else f"{one.text[:300]} … {one.text[-300:]}" for one in pieces)
+        forms = ({"trained": "«{}»", "image": "[{}]"}.get(one.kind, "{}") for one in pieces)
+        lines.append(f"  {title}: " + "".join(map(str.format, forms, texts)).replace("\n", "\n    "))
+    return lines

@@ -10,6 +10,7 @@ from raytune_vlm.lm.conversation import Conversation
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models.families import token_count
 from raytune_vlm.models.files import digest_files
 from raytune_vlm.models.footprint import Footprint, count
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
@@ -59,11 +60,11 @@ class LanguageTask(Task):
             images=pictures,
             encoded_bytes=self.encoded_bytes(tokens.grids),
             id=name or None,
-            notes=["shortened"] if tokens.shortened else [],
+            notes=[*["shortened"] * tokens.shortened, *tokens.notes, *conversation.notes],
         )
 
-    def encoded_bytes(self, grids: Sequence[tuple[int, int]]) -> list[int]:
-        return [4 * self.family.feature_width(self.files.config) * rows * columns for rows, columns in grids]
+    def encoded_bytes(self, grids: Sequence[Sequence[int]]) -> list[int]:
+        return [4 * self.family.feature_width(self.files.config) * token_count(grid) for grid in grids]
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         return self.lm.collate(samples, budget, padded=training and not (self.fast.shared_prefix or self.fast.packing))

@@ -10,8 +10,9 @@ from raytune_vlm.jobs.prepare.splits import read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import check_trials, checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
-from raytune_vlm.reporting.summary import sentences
+from raytune_vlm.reporting.summary import sample_lines, sentences
 from raytune_vlm.reporting.terminal import quiet
+from raytune_vlm.tasks.steps import drawn_sample
 from raytune_vlm.training.folder import RunFolder
 
 FEW_UNITS = 8  # more than this are worth starting Ray for
@@ -43,6 +44,7 @@ def _prepare(recipe: Recipe, features: bool) -> dict[str, Any]:
         summary = summarise(recipe, task, splits, runtime.device(), terminal)
         if features:
             with_features(recipe, task, splits, training_visits(plan, recipe.eval, splits), runtime, terminal)
+        terminal.say("\n".join(sample_lines(task.view(drawn_sample(plan, plan.draws(1)[0], 1)))))
         header = ["", "samples", "fewest tokens", "mean", "most"]
         terminal.table(header, [[split, *figures.values()] for split, figures in summary["splits"].items()])
         terminal.say("\n".join(sentences(summary) + [f"Shards and features are in {recipe.data.cache}"] * features))

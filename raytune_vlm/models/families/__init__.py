@@ -5,9 +5,9 @@ from typing import Any
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import generic, idefics, llava, phi3_v, qwen_vl
-from raytune_vlm.models.families.base import Family, Towers, roots, text_config
+from raytune_vlm.models.families.base import Family, Towers, roots, text_config, token_count
 
-__all__ = ["Family", "Towers", "family_of", "roots", "text_config", "why_not_packable"]
+__all__ = ["Family", "Towers", "family_of", "roots", "text_config", "token_count", "why_not_packable"]
 
 _FAMILIES = {
     "idefics3": idefics.IDEFICS,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +17,9 @@ class Family:
     bare_template: bool = False  # its template may leave out the start token, and the end of each answer
     pixel_axis = 0  # along which the processor's outputs for several images are joined
     grid_positions = False  # whether an image's tokens form one grid, with three-axis rotary positions
+    video_inputs: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the processor's names for a clip's `pixel_inputs`, where the family reads video
     generic = False  # whether only the model's own forward pass knows how images go in
 
     def towers_in(self, model: Any) -> Towers:
@@ -49,6 +52,17 @@ class Family:
         """Rows and columns of an image's tokens."""
         return 1, tokens
 
+    def video_mark(self, processor: Any) -> str:
+        """What its chat template writes for a clip."""
+        return processor.video_token
+
+    def frame_token(self, processor: Any) -> str:
+        return processor.image_token
+
+    def video_grid(self, made: Mapping[str, Any], tokens: int, config: Mapping[str, Any]) -> tuple[int, ...]:
+        """Rows and columns of a clip's tokens, and then the place in time of each such grid."""
+        return 1, tokens
+
     def positions(self, tokens: np.ndarray, grids: Sequence[Sequence[int]]) -> np.ndarray:
         """[axes, tokens] rotary positions of one sample, in which image k's tokens are -(k + 1)."""
         return np.arange(len(tokens))[None]
@@ -56,6 +70,10 @@ class Family:
 
 def roots(modules: str | tuple[str, ...]) -> tuple[str, ...]:
     return (modules,) if isinstance(modules, str) else modules
+
+
+def token_count(grid: Sequence[int]) -> int:
+    return grid[0] * grid[1] * max(len(grid) - 2, 1)
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:

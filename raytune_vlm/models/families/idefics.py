@@ -8,6 +8,7 @@ from raytune_vlm.models.families.base import Family
 
 class Idefics(Family):
     pixel_axis = 1
+    video_inputs = ("pixel_values", "pixel_attention_mask")  # a frame is a tile
 
     def token_counts(self, pieces: Sequence[Any], pixels: Sequence[Mapping[str, Any]]) -> list[int]:
         tiles = [image["pixel_values"].shape[1] for image in pixels]

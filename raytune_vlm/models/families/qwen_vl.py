@@ -10,19 +10,38 @@ from raytune_vlm.models.families.base import Family
 
 class Qwen2VL(Family):
     grid_positions = True
+    video_inputs = ("pixel_values_videos", "video_grid_thw")
 
     def grid(self, pixels: Mapping[str, Any], tokens: int) -> tuple[int, int]:
         _, height, width = (int(side) for side in pixels["image_grid_thw"][0])
         merge = round((height * width / tokens) ** 0.5)
         return height // merge, width // merge
 
+    def video_mark(self, processor: Any) -> str:
+        return f"<|vision_start|>{processor.video_token}<|vision_end|>"
+
+    def frame_token(self, processor: Any) -> str:
+        return processor.video_token
+
+    def video_grid(self, made: Mapping[str, Any], tokens: int, config: Mapping[str, Any]) -> tuple[int, ...]:
+        """Qwen2.5-VL spaces its grids by their time, and the others number them."""
+        steps, gap = int(made["video_grid_thw"][0, 0]), 1.0
+        if "second_per_grid_ts" in made:
+            gap = config["vision_config"].get("tokens_per_second", 4) * made["second_per_grid_ts"][0].float().numpy()
+        times = (np.arange(steps, dtype=np.float32) * gap).astype(int).tolist()
+        return *self.grid({"image_grid_thw": made["video_grid_thw"]}, tokens // steps), *times
+
     def positions(self, tokens: np.ndarray, grids: Sequence[Sequence[int]]) -> np.ndarray:
+        """An image's or a clip's tokens are one run, but Qwen3-VL writes the time before each of a clip's grids."""
         positions = np.repeat(super().positions(tokens, grids), 3, 0)
-        for image, (rows, columns) in enumerate(grids):
-            start = int(np.argmax(tokens == -image - 1))
-            stop = start + rows * columns
-            positions[:, start:stop] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
-            positions[:, stop:] -= rows * columns - max(rows, columns)
+        for image, (rows, columns, *times) in enumerate(grids):
+            for start, stop in np.flatnonzero(np.diff(tokens == -image - 1, prepend=False, append=False)).reshape(
+                -1, 2
+            ):
+                own = np.indices(((stop - start) // (rows * columns), rows, columns)).reshape(3, -1)
+                own[0] = np.array(times or [0])[own[0]]
+                positions[:, start:stop] = positions[0, start] + own
+                positions[:, stop:] -= stop - start - own.max() - 1
         return positions
 
 

@@ -44,6 +44,7 @@ def _written(review: Fields) -> str:
 
 
 def read_paper(paper: Fields) -> list[Conversation]:
+    paper.metadata()  # a submission has many more fields, none of which a reviewer is shown
     role = as_text(paper.values.get("system")) or "You are a peer reviewer."
     system = f'{role} The paper before you is titled "{paper.text("title")}".'
     if keywords := ", ".join(map(as_text, as_list(paper.get("keywords")))):
@@ -54,7 +55,9 @@ def read_paper(paper: Fields) -> list[Conversation]:
     prompt = [Turn("system", [Text(system)]), Turn("user", [*question, Text("Write your review of this paper.")])]
     if not paper.labelled:
         return [Conversation(prompt)]
-    notes = map(Fields, as_list(paper.need("reviews")))
+    notes = list(map(Fields, as_list(paper.need("reviews"))))
+    for note in notes:
+        note.metadata()
     reviews = [note for note in notes if not as_flag(note.get("is_meta_review"), "is_meta_review")]
     if not reviews:
         raise EmptyRecord("the paper has no reviews")

@@ -8,12 +8,14 @@ from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row
+from raytune_vlm.data.video import Clip
 from raytune_vlm.lm import tokens
-from raytune_vlm.lm.conversation import Image
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.settings import fingerprint, plug_in_source
 from raytune_vlm.tasks import text_scores
 from raytune_vlm.tasks.chat import demo, formats
+from raytune_vlm.tasks.chat.boxes import with_boxes
+from raytune_vlm.tasks.chat.media import load_media
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Direction, Sample
@@ -36,10 +38,12 @@ class ChatTask(LanguageTask):
     def read(self, record: Any, source: ChatSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
         fields = Fields(record, source.fields, labelled)
         rows = []
-        for conversation in formats.conversations(fields, source):
-            parts = (part for turn in conversation.turns for part in turn.parts)
-            pictures = [images.load(part.reference) for part in parts if isinstance(part, Image)]
-            rows.append(self.conversation_row(conversation, pictures, as_text(fields.get("id"))))
+        for conversation in formats.conversations(fields, source, sees := bool(self.family.towers)):
+            conversation, media = load_media(conversation, images, source.video)
+            pictures = [one for one in media if not isinstance(one, Clip)]
+            conversation = with_boxes(conversation, fields, pictures, self.tokeniser, self.files.config["model_type"])
+            rows.append(row := self.conversation_row(conversation, media, as_text(fields.get("id"))))
+            row.notes = [*row.notes, *["have no image, though the model reads images"] * (sees and not media)]
         return rows
 
     def question(self, prompt: str, images: Sequence[str], like: ChatSource | None) -> tuple[dict[str, Any], str]:

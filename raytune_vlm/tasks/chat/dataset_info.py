@@ -1,0 +1,50 @@
+"""An entry of LLaMA-Factory's dataset_info.json, as a source."""
+
+import json
+from typing import Any
+
+from raytune_vlm import storage
+from raytune_vlm.data.tables import read_text
+from raytune_vlm.settings import suggest
+
+_SHARED = {"system": "system", "tools": "tools", "images": "image", "videos": "video", "kto_tag": "loss"}
+_COLUMNS = {  # its names for columns, and ours
+    "alpaca": {"prompt": "instruction", "query": "input", "response": "output", "history": "history", **_SHARED},
+    "sharegpt": {"messages": "conversations", **_SHARED},
+    "openai": {"messages": "messages", **_SHARED},
+}
+_ROLES = {"user": "user", "assistant": "assistant", "observation": "tool", "function": "tool_call", "system": "system"}
+
+
+def source_of(path: str, name: str) -> dict[str, Any]:
+    """Raises ValueError for an entry that cannot be read as LLaMA-Factory would read it."""
+    file = storage.join(path, "dataset_info.json") if storage.is_folder(path) else path
+    entries = json.loads(read_text(file)) if storage.exists(file) else None
+    if not isinstance(entries, dict):
+        raise ValueError(f"{file} is missing, or is not LLaMA-Factory's dataset_info.json")
+    if not isinstance(entry := entries.get(name), dict):
+        raise ValueError(f"{file} has no entry '{name}'; {suggest(name, entries)}"[:400])
+    formatting, tags, folder = entry.get("formatting", "alpaca"), entry.get("tags") or {}, storage.parent(file)
+    given = {key: column for key, column in (entry.get("columns") or {}).items() if column}
+    known = {"file_name", "formatting", "columns", "tags", "ranking", "ms_hub_url", "om_hub_url"}
+    unknown = (entry.keys() - known) | (given.keys() - _COLUMNS.get(formatting, {}).keys())
+    unknown |= tags.keys() - {f"{tag}_tag" for tag in ("role", "content", *_ROLES)}
+    refusals = {
+        "holds preference pairs, which supervised training cannot use": entry.get("ranking"),
+        "marks answers as good or bad, for KTO; to train on the good ones, give its file with `fields: {loss: "
+        f"{given.get('kto_tag')}}}`": "kto_tag" in given,
+        f"has the formatting '{formatting}', which is not offered": formatting not in _COLUMNS,
+        "is plain text for pre-training, without answers": given.keys() == {"prompt"} and given["prompt"] == "text",
+        f"has `{min(unknown, default='')}`, which is not offered": unknown,
+        "names no file": "file_name" not in entry,
+    }
+    for reason in (reason for reason, applies in refusals.items() if applies):
+        raise ValueError(f"the entry '{name}' {reason}")
+    fields = {_COLUMNS[formatting][key]: column for key, column in given.items()}
+    return {
+        "path": storage.join(folder, entry["file_name"]),
+        "format": formatting.replace("openai", "messages"),
+        "images": folder if given.keys() & {"images", "videos"} else None,
+        "fields": fields | {key: tags[f"{key}_tag"] for key in ("role", "content") if f"{key}_tag" in tags},
+        "roles": {tags[f"{tag}_tag"]: role for tag, role in _ROLES.items() if f"{tag}_tag" in tags},
+    }
