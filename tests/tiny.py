@@ -70,6 +70,16 @@ def smolvlm():
     return tf.Idefics3ForConditionalGeneration(config), processor
 
 
+def smolvlm2():
+    model, first = smolvlm()
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    parts = tf.SmolVLMImageProcessor(**sizes), first.tokenizer, tf.SmolVLMVideoProcessor(**sizes)
+    given = {key: getattr(model.config, key).to_dict() for key in ("text_config", "vision_config")}
+    given["vision_config"].pop("model_type")
+    config = tf.SmolVLMConfig(**given, image_token_id=model.config.image_token_id, pad_token_id=0)
+    return tf.SmolVLMForConditionalGeneration(config), tf.SmolVLMProcessor(*parts, 4, first.chat_template)
+
+
 def qwen_processor(kind="Qwen2VL", **sizes):
     words = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     template = CHATML.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
@@ -176,6 +186,19 @@ def picture(path, seed, size=None):
     rng = np.random.default_rng(seed)
     width, height = size or rng.integers(40, 130, 2)
     Image.fromarray(rng.integers(0, 256, (4, 4, 3), dtype=np.uint8)).resize((width, height)).save(path)
+
+
+def clip(path, count=12, fps=4, size=(64, 64)):
+    """A video without loss, whose frame n is a picture with n in its first pixel. Returns its frames."""
+    import av
+
+    frames = np.random.default_rng(count).integers(0, 256, (count, *size[::-1], 3), dtype=np.uint8)
+    frames[:, 0, 0, 0] = range(count)
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("ffv1", fps, width=size[0], height=size[1], pix_fmt="bgr0")
+        for frame in [*(av.VideoFrame.from_ndarray(one, "rgb24") for one in frames), None]:
+            file.mux(stream.encode(frame))
+    return frames
 
 
 def write_chats(folder, name, count, images=True):

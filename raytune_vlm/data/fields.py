@@ -91,6 +91,7 @@ class Fields:
         self.renamed = {field_name(key): field_name(value) for key, value in (renamed or {}).items()}
         self.labelled = labelled
         self.expects_images = False  # then an <image> mark is never just text
+        self.sees = True  # whether the model reads images
         self.source: Any = None  # the recipe's, for the formats that it has settings for
 
     def _key(self, names: Sequence[str]) -> str | None:

@@ -176,11 +176,17 @@ class ImageReader:
         return self._file(file).picture(page)
 
     def _open(self, file: str | bytes) -> _File:
-        if isinstance(file, str):
-            file = _from_base64(file) if is_embedded(file) else self._read_file(file)
-        return _File(file, *_frames(file))
+        return _File(content := self.content(file), *_frames(content))
 
-    def _read_file(self, path: str) -> bytes:
+    def content(self, reference: Any, limit: int = MAX_BYTES) -> bytes:
+        """The bytes of a file of any type."""
+        if not isinstance(file := split_page(reference)[0], str | bytes):
+            raise RecordError("it is not a path")
+        if isinstance(file, bytes):
+            return file
+        return _from_base64(file) if is_embedded(file) else self._read_file(file, limit)
+
+    def _read_file(self, path: str, limit: int) -> bytes:
         path = path.strip().replace("\\", "/")
         if "\0" in path or path.startswith(("http://", "https://")):
             raise RecordError("web addresses are not fetched; download the image and give its path")
@@ -191,8 +197,8 @@ class ImageReader:
             size, _ = self.seen[uri] = storage.stamps([uri])[0]
             if size is None:
                 raise RecordError(f"there is no such file in {self.folder}")
-            if size > MAX_BYTES:
-                raise RecordError("the file is over the limit of 64 MiB")
+            if size > limit:
+                raise RecordError(f"the file is over the limit of {limit >> 20} MiB")
             return storage.read(uri)
         except OSError as error:
             if not storage.is_local(uri):

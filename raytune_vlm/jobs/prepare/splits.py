@@ -113,7 +113,8 @@ def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) ->
     for one in (one for one in left if one.matters and ours):
         yield (
             f"{source.path}: `{one.name}` is not read, and may change what {one.records:,} record(s) mean; one has "
-            f"{one.example}. Map it in the source (see docs/data.md), or leave it out with `ignore: [{one.name}]`."
+            f"{one.example}. Read it by `fields`, `roles` or `prompt` (see docs/data.md#unread-fields), or "
+            f"leave it out with `ignore: [{one.name}]`."
         )
     others = [f"`{one.name}` ({one.records:,}, such as {one.example})" for one in left if not (one.matters and ours)]
     if others:

@@ -17,9 +17,7 @@ class Family:
     bare_template: bool = False  # its template may leave out the start token, and the end of each answer
     pixel_axis = 0  # along which the processor's outputs for several images are joined
     grid_positions = False  # whether an image's tokens form one grid, with three-axis rotary positions
-    video_inputs: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the processor's names for a clip's `pixel_inputs`, where the family reads video
+    video_inputs: ClassVar[tuple[str, ...]] = ()  # the processor's names for a clip's `pixel_inputs`
     generic = False  # whether only the model's own forward pass knows how images go in
 
     def towers_in(self, model: Any) -> Towers:

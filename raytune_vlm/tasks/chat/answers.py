@@ -30,7 +30,8 @@ def read_answers(fields: Fields, *names: str) -> list[str]:
     lists, plural = fields.source.answer_lists, fields.name(*names) == "answers"
     items = as_list(value, may_be_text=True)
     texts = names[0] == "answer" and items and all(isinstance(item, str) for item in items)
-    if lists == "alternatives" or (lists == "auto" and (plural or texts)):
+    spans = isinstance(value, dict) and "answer_start" in value
+    if lists == "alternatives" or (lists == "auto" and (plural or texts or spans)):
         found = _references(value, may_be_text=not plural)
     else:
         found = [text for text in [whole(value, lists)] if text.strip()]

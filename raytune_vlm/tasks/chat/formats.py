@@ -18,6 +18,8 @@ from raytune_vlm.tasks.chat.turns import read_turns
 from raytune_vlm.tasks.sources import check_fields, file_units, header
 
 SYSTEM = ("system", "system_message", "system_prompt")
+_SAID = {"content", "value", "tool_calls"}
+_DEFAULTS = ChatSource(path="/", format="")  # for a user's format that calls ours on fields of its own
 _ANY = ("image", "video", "system", "id", "loss", "tools", "role", "content")  # fields that every format takes
 
 
@@ -29,9 +31,10 @@ class Format:
     optional: Sequence[str] = ()
 
 
-def _conversation(turns: list[Turn], fields: Fields, **more: Any) -> list[Conversation]:
+def _conversation(turns: list[Turn], fields: Fields, marks_are_text: bool, **more: Any) -> list[Conversation]:
     if not turns:
         raise RecordError("it has no turns")
+    place_media(turns, fields, marks_are_text)
     system = as_text(fields.get(*SYSTEM)) if turns[0].role != "system" else ""
     turns = [Turn("system", [Text(system)]), *turns] if system.strip() else turns
     return [Conversation(turns, as_list(fields.get("tools")) or _functions(fields), **more)]
@@ -44,7 +47,9 @@ def _functions(fields: Fields) -> list[Any]:
 
 def _as_turns(value: Any, fields: Fields) -> list[Turn] | None:
     messages = as_list(value, may_be_text=True)
-    are_turns = messages and all(isinstance(one, dict) and Fields(one).has("role", "from") for one in messages)
+    are_turns = messages and all(
+        isinstance(one, dict) and one.keys() & {"role", "from"} and one.keys() & _SAID for one in messages
+    )
     return read_turns(messages, fields.source) if are_turns else None
 
 
@@ -60,7 +65,8 @@ def _history(fields: Fields) -> list[Turn]:
 
 def _exchange(fields: Fields, prompt: Callable[[], Any], *names: str) -> list[Conversation]:
     """As in TRL, either side may be a list of turns, and then only the completion's are trained."""
-    source, answers = fields.source, list[str]()
+    source = fields.source = fields.source or _DEFAULTS
+    answers: list[str] = []
     asked = columns.render(source.prompt, fields) if source.prompt else prompt()
     given = [
         replace(turn, trained=False) for turn in _as_turns(asked, fields) or [Turn("user", [Text(as_text(asked))])]
@@ -77,7 +83,7 @@ def _exchange(fields: Fields, prompt: Callable[[], Any], *names: str) -> list[Co
         answers = read_answers(fields, *names)
     turns = [*_history(fields), *given, *(Turn("assistant", [Text(answer)]) for answer in answers[:1])]
     notes = [ALTERNATIVES] * (len(set(answers)) > 1 and source.answer_lists == "auto")
-    return _conversation(turns, fields, also_right=answers[1:], notes=notes)
+    return _conversation(turns, fields, not fields.expects_images, also_right=answers[1:], notes=notes)
 
 
 def _filled(fields: Fields, *names: str) -> Any:
@@ -101,7 +107,10 @@ def read_qa(fields: Fields) -> list[Conversation]:
 
 
 def _of_turns(*names: str) -> Format:
-    return Format(lambda fields: _conversation(read_turns(fields.need(*names), fields.source), fields), [names])
+    def read(fields: Fields) -> list[Conversation]:
+        return _conversation(read_turns(fields.need(*names), fields.source or _DEFAULTS), fields, marks_are_text=False)
+
+    return Format(read, [names])
 
 
 _LLAVA = _of_turns("conversations", "conversation")
@@ -138,16 +147,13 @@ def units(source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
     return file_units(source.path, header(inputs + answer, source.fields))
 
 
-def conversations(fields: Fields, source: ChatSource, sees: bool = True) -> Iterator[Conversation]:
-    """`sees` is whether the model reads images."""
+def conversations(fields: Fields, source: ChatSource) -> Iterator[Conversation]:
     fields.source, fields.expects_images = source, bool(source.images or "image" in source.fields)
     if "loss" in source.fields and fields.labelled and not as_flag(fields.need("loss"), source.fields["loss"]):
         raise EmptyRecord(f"its '{source.fields['loss']}' says that it is not to be learned")
     if source.format == "openreview":  # it words its own system message around this
         fields.values["system"] = fields.get(*SYSTEM) or source.system
     for one in find_format(source.format).read(fields):
-        if source.format in FORMATS.keys() - {"openreview"}:
-            place_media(one.turns, fields, sees, source.format in _EXCHANGES and not fields.expects_images)
         has_media = any(not isinstance(part, Text) for turn in one.turns for part in turn.parts)
         if source.format == "qa" and fields.expects_images and not has_media:
             fields.need(*IMAGE)  # or a misnamed column would quietly train on the questions alone

@@ -70,8 +70,9 @@ def _split(part: Part, kinds: set[str], images: list[Any], named: set[int]) -> I
         yield replace(part, text=part.text[after:])
 
 
-def place_media(turns: list[Turn], fields: Fields, sees: bool, marks_are_text: bool) -> None:
+def place_media(turns: list[Turn], fields: Fields, marks_are_text: bool) -> None:
     """At the record's marks or empty parts or, if it has none, before the first question."""
+    sees = fields.sees
     images, videos, named = _images(fields, sees), _videos(fields), set[int]()
     has_parts = {type(part) for turn in turns for part in turn.parts}  # beside such parts, a mark is only text
     kinds = {"image"} if Image not in has_parts and (images or (sees and not marks_are_text)) else set()

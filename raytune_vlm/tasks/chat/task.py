@@ -37,11 +37,14 @@ class ChatTask(LanguageTask):
 
     def read(self, record: Any, source: ChatSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
         fields = Fields(record, source.fields, labelled)
+        fields.sees = sees = bool(self.family.towers)
         rows = []
-        for conversation in formats.conversations(fields, source, sees := bool(self.family.towers)):
+        for conversation in formats.conversations(fields, source):
             conversation, media = load_media(conversation, images, source.video)
             pictures = [one for one in media if not isinstance(one, Clip)]
-            conversation = with_boxes(conversation, fields, pictures, self.tokeniser, self.files.config["model_type"])
+            conversation = with_boxes(
+                conversation, fields, pictures, self.tokeniser, self.files.config.get("model_type", "")
+            )
             rows.append(row := self.conversation_row(conversation, media, as_text(fields.get("id"))))
             row.notes = [*row.notes, *["have no image, though the model reads images"] * (sees and not media)]
         return rows

@@ -27,7 +27,8 @@ _TEXT, _IMAGE, _VIDEO = (
     ("image", "image_url", "input_image"),
     ("video", "video_url"),
 )
-_PART_TYPES = (*_TEXT, *_IMAGE, *_VIDEO, "tool_use", "tool_result", *_CALLS, *_THOUGHTS)
+_PART_TYPES: tuple[str, ...] = (*_TEXT, *_IMAGE, *_VIDEO, "tool_use", "tool_result", *_CALLS, *_THOUGHTS)
+_PART_TYPES += ("audio", "audio_url", "input_audio", "file", "refusal", "redacted_thinking")  # which are not read
 
 
 def _weight(fields: Fields) -> float:
@@ -99,9 +100,9 @@ def _add_content(content: Any, turn: Turn, results: list[Turn], lists: str) -> N
     items = content if isinstance(content, list) else [content]
     kinds = [_kind(item) for item in items if isinstance(item, dict)]
     is_parts = any(kind in _PART_TYPES for kind in kinds)
-    if isinstance(content, list) and turn.role != "tool":
-        is_parts = any(kinds) if turn.role == "assistant" else bool(kinds)
-    else:
+    if isinstance(content, list) and turn.role not in ("assistant", "tool"):
+        is_parts = bool(kinds)
+    elif not isinstance(content, list) or turn.role == "tool":
         is_parts = is_parts and all("type" in item for item in items if isinstance(item, dict))
     if not is_parts:
         items = [whole(content, lists) if turn.role == "assistant" and content != [] else as_text(content)]

@@ -12,47 +12,12 @@ import pytest
 from PIL import Image
 
 from raytune_vlm.data import images, tables
-from raytune_vlm.data.shards import read_rows
 from raytune_vlm.errors import RecordError, UserError
-from tests import tiny
 from tests.harness import ready_for
 
 
 def turn(role, text):
     return f"<|im_start|>{role}\n{text}<|im_end|>\n"
-
-
-@pytest.fixture
-def read(recipe_for, tmp_path):
-    """Reads a file, and returns each sample as text with its labels in «», and the rejects."""
-    tiny.picture(tmp_path / "a.png", 1, (56, 56))
-    tiny.picture(tmp_path / "b.png", 2, (56, 112))
-
-    def run(content, form, *overrides, name="data.json", kind="qwen2vl", **source):
-        if content is not None:
-            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        recipe = recipe_for(kind)
-        recipe["data"] = {
-            "train": [{"path": str(tmp_path / name), "format": form, **source}],
-            "cache": str(tmp_path / ".cache"),
-        }
-        run.ready = ready = ready_for(recipe, *overrides)
-        run.rows = [row for shard in ready.sets["train"][0].shards for row in read_rows(shard.uri).to_pylist()]
-        return [show(ready.task.tokeniser.tokenizer, row) for row in run.rows], [
-            (r["record"], r["reason"]) for r in ready.rejects
-        ]
-
-    return run
-
-
-def show(tokenizer, row):
-    text, inside = "", False
-    for token, labelled in zip(row["tokens"], row["labelled"], strict=True):
-        text += ("«" if labelled else "»") * (labelled != inside) + (
-            tokenizer.decode(token) if token >= 0 else str(-token)
-        )
-        inside = labelled
-    return text.replace("<|vision_start|>", "[").replace("<|vision_end|>", "]") + "»" * inside
 
 
 def exchange(question, answer):
@@ -149,11 +114,11 @@ def test_templates_with_habits(read):
         "{{ '()' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}|assistant:{{ '()' if enable_thinking is false }}{% endif %}"
     )
-    odd = [{"from": "prompter", "value": "a"}, *said("a", "b")]
+    odd = [{"from": "critic", "value": "a"}, *said("a", "b")]
     records = [{"system": "be", "conversations": said("a", "b")}, {"conversations": odd}]
     samples, rejects = read(records, "llava", f"chat.template={json.dumps(template)}")
     assert samples == ["2025|user:be\n\na<|im_end|>|assistant:()«b<|im_end|>»"] and read.rows[0]["answers"] == ["b"]
-    assert "role 'prompter'" in rejects[0][1]
+    assert "role 'critic'" in rejects[0][1]
 
 
 @pytest.mark.parametrize("answers", [[{"answer": "a"}, {"answer": "b"}], {"text": ["a", "b"], "answer_start": [1, 2]}])
