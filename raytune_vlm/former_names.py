@@ -19,7 +19,7 @@ _REGROUPED = {  # a package, and the modules that it gave to each other one
         "tasks.graph.tokenising": "decoding kernels pretraining tokens vocabulary walks",
         "tasks.graph.cache": "large rows store",
         "tasks.graph.fit": "fitting survey",
-        "tasks.graph.modeling": "export model network start",
+        "tasks.graph.modeling": "model network start",
         "tasks.graph.pages": "display drawing",
     },
 }
@@ -30,6 +30,11 @@ _MOVED = {  # a module, and those in which its names are now
     "jobs.sweep": "jobs.sweep.trials",
     "tasks.chat.scores": "tasks.text_scores",
     "tasks.chat.screens": "tasks.chat.demo",
+    "tasks.document.contrast": "tasks.document.model",
+    "tasks.document.encoder": "tasks.document.model",
+    "tasks.graph.export": "tasks.graph.modeling.model",
+    "training.lease": "training.folder",
+    "training.norms": "training.engine",
 }
 _TASK_NAMES = {"merit": "sort_key", "doubts": "warnings", "scores_plain": "scores_non_ema"}
 

@@ -93,17 +93,13 @@ def _gated(module: Any, gate: Any, x: torch.Tensor) -> torch.Tensor:
     return module.down_proj(gate.apply(module.gate_proj(x), module.up_proj(x)))
 
 
-def _is_swiglu(decoder: Any, mlp: Any) -> bool:
-    """Phi-3 computes the gate and its input in one product, and is left as it is."""
-    return decoder.config.hidden_act == "silu" and hasattr(mlp, "gate_proj")
-
-
-def fuse_decoder(decoder: Any) -> None:
+def fuse_decoder(decoder: Any, norm: Any = _norm, gate: Any = _Gate) -> None:
+    """Phi-3 computes the gate and its input in one product, so its MLP is left as it is."""
     for layer in decoder.layers:
-        if _is_swiglu(decoder, layer.mlp):
-            layer.mlp.forward = functools.partial(_gated, layer.mlp, _Gate)
+        if decoder.config.hidden_act == "silu" and hasattr(layer.mlp, "gate_proj"):
+            layer.mlp.forward = functools.partial(_gated, layer.mlp, gate)
         for module in (layer.input_layernorm, layer.post_attention_layernorm):
-            module.forward = functools.partial(_norm, module)
+            module.forward = functools.partial(norm, module)
 
 
 def pack_frozen_tower(tower: Any) -> None:
@@ -150,11 +146,7 @@ def use_liger(decoder: Any) -> None:
     def norm(module: Any, x: torch.Tensor) -> torch.Tensor:
         return LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
 
-    for layer in decoder.layers:
-        for module in (layer.input_layernorm, layer.post_attention_layernorm):
-            module.forward = functools.partial(norm, module)
-        if _is_swiglu(decoder, layer.mlp):
-            layer.mlp.forward = functools.partial(_gated, layer.mlp, LigerSiLUMulFunction)
+    fuse_decoder(decoder, norm, LigerSiLUMulFunction)
 
 
 def compile_layers(decoder: Any) -> None:

@@ -1,6 +1,5 @@
 """Scores a split: every sample once, whatever the number of ranks."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,9 +25,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         for mine, theirs in ((self.sums, other.sums), (self.weights, other.weights)):
-            total = Counter(mine)
-            total.update(theirs)
-            mine.update(total)
+            mine |= {name: mine.get(name, 0) + value for name, value in theirs.items()}
         self.predictions += other.predictions
 
     def metrics(self, task: TaskScorer) -> dict[str, float]:

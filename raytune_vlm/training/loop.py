@@ -203,28 +203,24 @@ class Loop:
 
     def _evaluate(self, split: str) -> Tally:
         with self._timed("scoring"):
-            return self._tally(split)
-
-    def _tally(self, split: str) -> Tally:
-        limit = {"validation": self.scoring.max_samples, "train": self.scoring.train_samples}.get(split)
-        plan = Plan.once(
-            self.plan.sets if split == "train" else self.splits[split], BATCH_SIZE * self.peers.world, limit
-        )
-        any_rank = self.peers.any if self.engine.model.placement.sharded else bool
-        self.engine.deepspeed.eval()
-        own, whole, progress = Tally(), Tally(), ProgressEvent(f"Scoring {split}", 0, sum(plan.phases[0].quotas))
-        self._tell(progress)
-        for step in self._steps(plan, 1, training=False):
-            if self.peers.any(self.stopping()):
-                raise _Stopped
-            agreed = agree(step, self.task, self.peers)
-            encode = self._must_encode(agreed.encodes)
-            request = Request(encode, self.scoring.generate, self.scoring.max_new_tokens, any_rank)
-            own.add(tally_step(self.engine.deepspeed, step, agreed.batches, request))
-            self._tell(progress := replace(progress, done=progress.done + agreed.samples))
-        for part in self.peers.gather(own):
-            whole.add(part)
-        return whole
+            limit = {"validation": self.scoring.max_samples, "train": self.scoring.train_samples}.get(split)
+            sets = self.plan.sets if split == "train" else self.splits[split]
+            plan = Plan.once(sets, BATCH_SIZE * self.peers.world, limit)
+            any_rank = self.peers.any if self.engine.model.placement.sharded else bool
+            self.engine.deepspeed.eval()
+            own, whole, progress = Tally(), Tally(), ProgressEvent(f"Scoring {split}", 0, sum(plan.phases[0].quotas))
+            self._tell(progress)
+            for step in self._steps(plan, 1, training=False):
+                if self.peers.any(self.stopping()):
+                    raise _Stopped
+                agreed = agree(step, self.task, self.peers)
+                encode = self._must_encode(agreed.encodes)
+                request = Request(encode, self.scoring.generate, self.scoring.max_new_tokens, any_rank)
+                own.add(tally_step(self.engine.deepspeed, step, agreed.batches, request))
+                self._tell(progress := replace(progress, done=progress.done + agreed.samples))
+            for part in self.peers.gather(own):
+                whole.add(part)
+            return whole
 
     def _score_untuned(self) -> dict[str, float]:
         metrics = self.peers.on_first(lambda: storage.read_json(self.untuned), "reading the cache")

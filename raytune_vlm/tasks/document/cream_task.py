@@ -193,7 +193,7 @@ class CreamTask(DocumentTask):
         return {"patches": inputs.patches(picture, *shape, size), "cells": np.ascontiguousarray(inputs.cells(*shape))}
 
     def build_encoder(self, placement: Placement) -> Callable[[Sequence[Arrays]], list[Arrays]]:
-        from raytune_vlm.tasks.document.encoder import FrozenEncoders
+        from raytune_vlm.tasks.document.model import FrozenEncoders
 
         return FrozenEncoders(self.blueprint, placement)
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,16 +13,33 @@ from raytune_vlm import storage
 from raytune_vlm.models import head, kernels, saving, tuning
 from raytune_vlm.models.loading import DTYPES, load_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings
+from raytune_vlm.models.tensors import cached_form
 from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.document.assemble import assemble, choose_parts, select_lora
 from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, Blueprint
-from raytune_vlm.tasks.document.contrast import contrastive_sum
 from raytune_vlm.tasks.document.generate import continue_texts
 from raytune_vlm.tasks.document.modeling_cream import Stack, additive, text_mask
 from raytune_vlm.tasks.model import Request, TaskModel
-from raytune_vlm.tasks.protocol import Batch, Placement
+from raytune_vlm.tasks.protocol import Arrays, Batch, Placement
 
 Tensors = dict[str, torch.Tensor]
+TEMPERATURE = 0.07  # of the contrastive loss between words and the patches that they lie on
+
+
+def contrastive_sum(vectors: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
+    """Half the loss of each of 2K vectors, summed: K words, and then their K patches.
+
+    `patches` is [K], equal where two words lie on one patch. A word's positive is its patch; a patch's are its word
+    and its own other entries. No vector is compared with itself. Without pairs the sum is 0, and still has a gradient.
+    """
+    count = len(patches)
+    unit = torch.nn.functional.normalize(vectors.float(), dim=-1)
+    itself = torch.eye(2 * count, dtype=torch.bool, device=vectors.device)
+    log_p = (unit @ unit.T / TEMPERATURE).masked_fill(itself, -torch.inf).log_softmax(-1)
+    positive = itself.roll(count, 1)
+    positive[count:, count:] = patches[:, None] == patches
+    positive &= ~itself
+    return -0.5 * (log_p.where(positive, 0).sum(-1) / positive.sum(-1)).sum()
 
 
 def _in_training(layer: torch.nn.Module, compiled: Any, eager: Any, *given: Any, **options: Any) -> Any:
@@ -174,3 +191,21 @@ class CreamTaskModel(TaskModel):
             storage.copy_folder(plan.llm.name, os.path.join(folder, MERGED))
         whole.save_pretrained(folder)
         self.plan.writer.own.tokenizer.save_pretrained(folder)
+
+
+class FrozenEncoders:
+    """Runs Cream's frozen encoders, to fill the feature cache."""
+
+    def __init__(self, plan: Blueprint, placement: Placement) -> None:
+        self.cream, self.device = assemble(plan, DTYPES[placement.precision]), placement.device
+        del self.cream.decoder
+        self.cream.to(self.device)
+
+    @torch.inference_mode()
+    def __call__(self, pages: Sequence[Arrays]) -> list[Arrays]:
+        return [self._encode(page) if page else {} for page in pages]
+
+    def _encode(self, page: Arrays) -> Arrays:
+        inputs = {name: torch.from_numpy(array).to(self.device)[None] for name, array in page.items()}
+        name, encoder = ("aux", self.cream.read) if "items" in page else ("vision", self.cream.vision)
+        return {name: cached_form(encoder(**inputs)[0])}

@@ -221,6 +221,6 @@ class GraphTask(Task):
 
     def export(self, weights: str, folder: str, merge: bool) -> float:
         from raytune_vlm.models.exporting import ON_CPU, with_weights
-        from raytune_vlm.tasks.graph.modeling.export import export
+        from raytune_vlm.tasks.graph.modeling.model import export
 
         return export(self.spec, with_weights(self.build(ON_CPU)), self.filler(), weights, folder, merge)

@@ -24,9 +24,9 @@ from raytune_vlm.tasks.document import inputs
 from raytune_vlm.tasks.document.assemble import assemble
 from raytune_vlm.tasks.document.blueprint import MODULES
 from raytune_vlm.tasks.document.collate import padded
-from raytune_vlm.tasks.document.contrast import contrastive_sum
 from raytune_vlm.tasks.document.demo import write_receipts
 from raytune_vlm.tasks.document.examples import Example
+from raytune_vlm.tasks.document.model import contrastive_sum
 from raytune_vlm.tasks.document.modeling_cream import CreamModel
 from raytune_vlm.tasks.document.page import Item, Page, corners, read_page
 from raytune_vlm.tasks.document.task import DocumentTask

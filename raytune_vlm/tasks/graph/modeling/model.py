@@ -1,4 +1,4 @@
-"""A graph model in the loop: builds the network, and turns its outputs into losses and predictions."""
+"""A graph model in the loop: builds the network, turns its outputs into losses and predictions, and exports it."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from peft import PeftModel
 from safetensors.torch import load
 
 from raytune_vlm import storage
 from raytune_vlm.models import kernels, saving, tuning
+from raytune_vlm.models.exporting import check_logits
 from raytune_vlm.models.footprint import Activations, Footprint, count
 from raytune_vlm.models.loading import DTYPES
 from raytune_vlm.models.settings import FastSettings
@@ -135,3 +137,27 @@ class GraphModel(TaskModel):
             whole.load_state_dict(named, strict=False)
             whole.save_pretrained(folder, max_shard_size="1000GB")
         spec.fitted.write(folder)
+
+
+def _with_adapter(base: str, adapter: str) -> Any:
+    with storage.fetched(base) as local:
+        config = GraphConfig.from_pretrained(adapter)
+        net = GraphTransformer.from_pretrained(local, config=config, ignore_mismatched_sizes=True, dtype=torch.float32)
+    return PeftModel.from_pretrained(net, adapter)
+
+
+@torch.no_grad()
+def export(spec: GraphSpec, trained: Any, probe: Batch, weights: str, folder: str, merge: bool) -> float:
+    """`spec` starts from the run's weights. transformers and PEFT must repeat the `trained` model's logits."""
+    inputs, base = trained.on_device(probe), spec.start.base or ""
+    if merge and spec.start.adapter:
+        with storage.fetched(weights) as adapter:
+            _with_adapter(base, adapter).merge_and_unload().save_pretrained(folder, max_shard_size="1000GB")
+        spec.fitted.write(folder)
+    else:
+        storage.copy_folder(weights, folder)
+    loaded = (
+        _with_adapter(base, folder) if spec.start.adapter and not merge else GraphTransformer.from_pretrained(folder)
+    )
+    expected, found = (torch.cat([x.ravel() for x in net(**inputs).values()]) for net in (trained.net, loaded.eval()))
+    return check_logits(found, expected)

@@ -59,12 +59,14 @@ class Part:
         for at, targets in enumerate(stored.arrays[f"targets.{self.split}"][start:stop].tolist(), start):
             if len(targets) == 2:
                 yield from ((at + 1, example) for example in self._pairs(stored, at, targets))
-                continue
-            try:
-                large = "offsets" in stored.arrays
-                yield targets[0] + 1, self._node(stored, at, targets[0]) if large else self._graph(stored, targets[0])
-            except RecordError as error:
-                yield targets[0] + 1, error
+            elif "offsets" in stored.arrays:  # a node of one large graph
+                labels = stored.arrays["labels"][targets[0]] if "labels" in stored.arrays else None
+                yield targets[0] + 1, self._target(stored, at, targets, labels)
+            else:
+                try:
+                    yield targets[0] + 1, self._graph(stored, targets[0])
+                except RecordError as error:
+                    yield targets[0] + 1, error
 
     def _graph(self, stored: Stored, at: int) -> Example:
         arrays, about = stored.arrays, stored.about
@@ -81,9 +83,6 @@ class Part:
         weights = stored.arrays.get(f"weights.{self.split}")
         weight = 1.0 if weights is None else float(weights[at])
         return Example(None, self.key, labels, targets, weight=weight, id=name, words=words, notes=notes)
-
-    def _node(self, stored: Stored, at: int, node: int) -> Example:
-        return self._target(stored, at, [node], stored.arrays["labels"][node] if "labels" in stored.arrays else None)
 
     def _pairs(self, stored: Stored, at: int, pair: list[int]) -> Iterator[Example]:
         own = {
