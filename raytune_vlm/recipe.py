@@ -10,25 +10,14 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import Field, ValidationError, create_model, model_validator
 
-from raytune_vlm import storage
+from raytune_vlm import settings, storage
 from raytune_vlm.data.settings import DataSettings, Source
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import Device, FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.search import TuneSettings
-from raytune_vlm.settings import (
-    NO_RESULT,
-    PATH,
-    Location,
-    Settings,
-    apply_overrides,
-    assign,
-    explain,
-    flatten,
-    parse_yaml,
-    suggest,
-)
+from raytune_vlm.settings import NO_RESULT, PATH, Location, Settings, assign, flatten, suggest
 from raytune_vlm.tasks.protocol import Direction, Task
 from raytune_vlm.tasks.registry import TASKS, find_task
 from raytune_vlm.training.layout import Layout, implied_settings, settle
@@ -168,11 +157,11 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
         file = absolute(recipe)
         if not storage.exists(file) or storage.is_folder(file):
             raise UserError(f"there is no recipe file {recipe}")
-        tree, base = parse_yaml(read_text(file), str(recipe)), storage.parent(file)
+        tree, base = settings.parse_yaml(read_text(file), str(recipe)), storage.parent(file)
         if not isinstance(tree, dict):
             raise UserError(f"{recipe} is not a recipe: it must hold keys such as `model` and `data`")
         tree.setdefault("output", absolute(f"runs/{storage.name(file).rpartition('.')[0] or 'run'}"))
-    apply_overrides(tree, overrides)
+    settings.apply_overrides(tree, overrides)
     loaded = _validate(tree, base)
     if implied := implied_settings(loaded.scale.deepspeed):
         given = dict(flatten(loaded.model_dump(exclude_unset=True)))
@@ -214,4 +203,4 @@ def _validate(tree: dict[str, Any], base: str) -> Recipe:
     try:
         return recipe_type(str(task)).model_validate(tree, context={"base": base})
     except ValidationError as error:
-        raise explain(error) from None
+        raise settings.explain(error) from None

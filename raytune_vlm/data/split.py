@@ -40,11 +40,5 @@ def hold_out(sets: Sequence[SampleSet], share: float, seed: int) -> tuple[list[S
 
 def _subset(shard: Shard, mask: np.ndarray) -> Shard:
     sizes = read_rows(shard.uri, ["size"])[0].to_numpy()[mask]
-    return replace(
-        shard,
-        keep=np.packbits(mask).tobytes(),
-        count=len(sizes),
-        tokens=int(sizes.sum()),
-        shortest=int(sizes.min()),
-        longest=int(sizes.max()),
-    )
+    keep, shortest, longest = np.packbits(mask).tobytes(), int(sizes.min()), int(sizes.max())
+    return replace(shard, keep=keep, count=len(sizes), tokens=int(sizes.sum()), shortest=shortest, longest=longest)

@@ -41,9 +41,8 @@ class TensorBoardSync:
             writer.write(Event(file_version="brain.Event:2").SerializeToString())
             for line in tracked_lines(folder.uri, self.settings.every):
                 values = [{"tag": name, "simple_value": value} for name, value in curves(line).items()]
-                writer.write(
-                    Event(wall_time=line["time"], step=line["step"], summary={"value": values}).SerializeToString()
-                )
+                event = Event(wall_time=line["time"], step=line["step"], summary={"value": values})
+                writer.write(event.SerializeToString())
             writer.flush()
             storage.copy(file.name, storage.join(self._place(folder), "events.out.tfevents.0"))
 

@@ -29,11 +29,8 @@ class Tally:
         self.predictions += other.predictions
 
     def metrics(self, task: TaskScorer) -> dict[str, float]:
-        loss = sum(
-            factor * self.sums[name] / self.weights[name]
-            for name, factor in task.terms.items()
-            if self.weights.get(name)
-        )
+        weighed = [name for name in task.terms if self.weights.get(name)]
+        loss = sum(task.terms[name] * self.sums[name] / self.weights[name] for name in weighed)
         return {"loss": loss, **(task.score(self.predictions) if self.predictions else {})}
 
     def in_order(self) -> list[dict[str, Any]]:
@@ -52,10 +49,8 @@ def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], 
     tally = Tally()
     for batch in batches:
         sums, answers = model(batch, request)
-        samples = [step.samples[member] for member in batch.members]
-        predictions = [
-            {"id": one["id"], "prediction": answer, **one} for one, answer in zip(samples, answers, strict=False)
-        ]
+        answered = zip((step.samples[member] for member in batch.members), answers, strict=False)
+        predictions = [{"id": one["id"], "prediction": answer, **one} for one, answer in answered]
         tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions))
     return tally
 

@@ -56,12 +56,9 @@ class RunFolder:
             return
         below = tuple(f"{key}." for key in free)
         stored = {key: value for key, value in record[section].items() if not f"{key}.".startswith(below)}
-        keys = [key for key in {**stored, **chosen} if stored.get(key) != values.get(key)]
-        if keys:
-            lines = [f"  {key}: was {stored.get(key)!r:.60}, now {values.get(key)!r:.60}" for key in keys]
-            raise UserError(
-                "\n".join([f"{self.uri} holds a different run. Choose another output, or undo these changes:", *lines])
-            )
+        if keys := [key for key in {**stored, **chosen} if stored.get(key) != values.get(key)]:
+            lines = "".join(f"\n  {key}: was {stored.get(key)!r:.60}, now {values.get(key)!r:.60}" for key in keys)
+            raise UserError(f"{self.uri} holds a different run. Choose another output, or undo these changes:{lines}")
 
     def begin(self, settings: Mapping[str, Any], inputs: Mapping[str, Any], recipe: str) -> None:
         if self.record() is None:

@@ -67,18 +67,17 @@ def settle(
     eight_bit = train.optimizer == "adamw_8bit"
     unsharded = eight_bit or (scale.most == 1 and device == "cpu" and not scale.offload_optimizer)
     zero = scale.zero if scale.zero is not None else 3 if scale.offload_parameters else 0 if unsharded else 2
+    adam_on_gpu = train.optimizer == "cpu_adam" and device == "gpu" and not scale.offload_optimizer
+    half_on_gpu = device != "cpu" and precision != "fp32"
     refusals = {
         "scale.offload_parameters needs scale.zero 3": scale.offload_parameters and zero != 3,
         "scale.offload_optimizer needs scale.zero 1, 2 or 3": scale.offload_optimizer and zero == 0,
         "model.quantization cannot go with ZeRO-3, which cannot shard quantised weights": model.quantization
         and zero == 3,
         "train.optimizer adamw_8bit needs scale.zero 0: quantised state cannot move between shards": eight_bit and zero,
-        "train.optimizer cpu_adam on a GPU needs scale.offload_optimizer": train.optimizer == "cpu_adam"
-        and device == "gpu"
-        and not scale.offload_optimizer,
+        "train.optimizer cpu_adam on a GPU needs scale.offload_optimizer": adam_on_gpu,
         "train.precision fp16 needs a GPU; on a CPU use fp32 or bf16": precision == "fp16" and device == "cpu",
-        "model.attention flash needs a GPU, and bf16 or fp16": model.attention == "flash"
-        and (device == "cpu" or precision == "fp32"),
+        "model.attention flash needs a GPU, and bf16 or fp16": model.attention == "flash" and not half_on_gpu,
         "fast.liger needs a GPU": fast.liger and device == "cpu",
         "fast.compile cannot go with ZeRO-3, which swaps weights under compiled code": fast.compile and zero == 3,
     }

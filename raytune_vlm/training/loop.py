@@ -115,9 +115,8 @@ class Loop:
         agreed = agree(step, self.task, self.peers)
         phase, done = self.plan.locate(step.number)
         lr = learning_rate(self.phases[phase], done + 1, self.plan.phases[phase].steps)
-        torch.manual_seed(
-            int(np.random.SeedSequence([self.train.seed, step.number, self.peers.rank]).generate_state(1)[0])
-        )
+        seeds = np.random.SeedSequence([self.train.seed, step.number, self.peers.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
         shares = {name: 1 / weight if weight else 0.0 for name, weight in agreed.weights.items()}
         request = Request(encode=self._must_encode(agreed.encodes))
         totals, norm = self.engine.step(agreed.batches, shares, request, lr, self.phases[phase])

@@ -90,10 +90,9 @@ def placed(precision: Precision, threads: int) -> Placement:
 def on_pool(runtime: Runtime, size: int, task: object, precision: Precision, *more: Any) -> dict[str, Any]:
     """Options for a pool of as many actors as training has workers. It ends with its dataset and frees the GPUs."""
     wanted = runtime.worker_resources()
+    actors = max(min(runtime.scale.most * runtime.runs, runtime.room(), size), 1)
     return {
-        "compute": ray.data.ActorPoolStrategy(
-            size=max(min(runtime.scale.most * runtime.runs, runtime.room(), size), 1)
-        ),
+        "compute": ray.data.ActorPoolStrategy(size=actors),
         "fn_constructor_args": (task, precision, wanted["CPU"], *more),
         "num_cpus": wanted["CPU"],
         "num_gpus": wanted.get("GPU", 0),
@@ -130,9 +129,8 @@ def build_features(
     dataset.context.target_max_block_size = 1 << 25 if gpu else 1 << 23  # small blocks start the encoder early
     loaders = ray.data.TaskPoolStrategy(4 * runtime.scale.most if gpu else runtime.scale.most)
     dataset = dataset.map_batches(preprocess, batch_size=None, compute=loaders, num_cpus=0)
-    dataset = dataset.map_batches(
-        _Encoder, batch_size=4 if gpu else 1, **on_pool(runtime, total, task, precision, store)
-    )
+    pool = on_pool(runtime, total, task, precision, store)
+    dataset = dataset.map_batches(_Encoder, batch_size=4 if gpu else 1, **pool)
     began = min(row["began"] for row in follow(dataset, "Encoding images", total, sink))
     return time.time() - began
 

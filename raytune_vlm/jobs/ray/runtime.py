@@ -193,11 +193,10 @@ class Runtime:
         return int(sum(min(node.get(name, 0) // amount for name, amount in needed.items()) for node in nodes))
 
     def require_room(self) -> None:
-        if (room := self.room()) < self.scale.fewest and (self.local or not _autoscales()):
+        fewest, room = self.scale.fewest, self.room()
+        if room < fewest and (self.local or not _autoscales()):
             each = " and ".join(f"{amount} {name}" for name, amount in self.worker_resources().items())
-            raise UserError(
-                f"scale.workers: {self.scale.fewest} worker(s) of {each} do not fit; there is room for {room}"
-            )
+            raise UserError(f"scale.workers: {fewest} worker(s) of {each} do not fit; there is room for {room}")
 
     def require_shared(self, recipe: Recipe, output: bool = False) -> None:
         """Refuse paths that other nodes cannot see, and written ones that would vanish with the job."""

@@ -31,12 +31,9 @@ def _open_store() -> tuple[str, int]:
 
     host = ray.util.get_node_ip_address()
     server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = server.getsockname()[1]
-    _stores.append(
-        TCPStore(
-            host, port, is_master=True, wait_for_workers=False, timeout=_PATIENCE, master_listen_fd=server.detach()
-        )
-    )
+    port, handle = server.getsockname()[1], server.detach()
+    store = TCPStore(host, port, is_master=True, wait_for_workers=False, timeout=_PATIENCE, master_listen_fd=handle)
+    _stores.append(store)
     return host, port
 
 
@@ -73,9 +70,8 @@ def _join(gpu: bool) -> Any:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     meeting = broadcast_from_rank_zero(None if rank else _open_store())
     store = torch.distributed.TCPStore(*meeting, timeout=_PATIENCE)
-    torch.distributed.init_process_group(
-        "nccl" if gpu else "gloo", store=store, rank=rank, world_size=world, timeout=_PATIENCE
-    )
+    backend = "nccl" if gpu else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=_PATIENCE)
     return device
 
 

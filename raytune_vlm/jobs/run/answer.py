@@ -30,9 +30,8 @@ class Answerer:
         precision: Any = self.recipe.train.precision if gpu else "fp32"
         if precision == "auto":
             precision = "bf16" if gpu_has_bf16() else "fp16"
-        return Scorer(
-            self.task, torch.device("cuda" if gpu else "cpu"), precision, True, self.recipe.eval.max_new_tokens
-        )
+        device = torch.device("cuda" if gpu else "cpu")
+        return Scorer(self.task, device, precision, True, self.recipe.eval.max_new_tokens)
 
     def __call__(self, prompt: str, images: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
         """The prompt goes through the same reader as training data, so the model sees it the same way."""

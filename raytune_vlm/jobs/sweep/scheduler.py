@@ -141,9 +141,8 @@ def run_trials(
     # Trials' drivers stay on the head, which is not preempted, and take none of the workers' CPUs.
     on_head = tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
     trainable = tune.with_resources(lambda config: _run_trial(config, board, sweep, local), on_head)
-    quiet = {
-        f"TUNE_DISABLE_{what}": "1" for what in ("SIGINT_HANDLER", "AUTO_CALLBACK_LOGGERS", "STRICT_METRIC_CHECKING")
-    }
+    unwanted = ("SIGINT_HANDLER", "AUTO_CALLBACK_LOGGERS", "STRICT_METRIC_CHECKING")
+    quiet = {f"TUNE_DISABLE_{what}": "1" for what in unwanted}
     (relaying := threading.Thread(target=relay, daemon=True)).start()
     with tempfile.TemporaryDirectory() as scratch, environment(quiet | {"RAY_AIR_NEW_OUTPUT": "0"}):
         settings = tune.TuneConfig(

@@ -51,10 +51,8 @@ class Sweep:
 
     def draft(self, number: int) -> Trial:
         """A new trial, not yet recorded."""
-        ended = (
-            [trial for trial in self.trials() if trial.status() in ENDED] if self.settings.search == "optuna" else []
-        )
-        history = [(trial.params, self.score(trial.metrics())) for trial in ended]
+        earlier = self.trials() if self.settings.search == "optuna" else []
+        history = [(trial.params, self.score(trial.metrics())) for trial in earlier if trial.status() in ENDED]
         return self._trial(f"trial-{number:04d}", self.settings.params(number, history))
 
     def record(self, trial: Trial) -> None:

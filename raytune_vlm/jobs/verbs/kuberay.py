@@ -13,6 +13,7 @@ from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
 RAY_VERSION = "2.61.0"
 _LOADER_CPUS, _SHARED_MEMORY_GB, _MEMORY_GB = 2, 8, 32
 _ANNOTATION, _ANNOTATION_BYTES = "raytune-vlm/recipe", 250_000
+_VARIABLES = {"RAYTUNE_VLM_AUTOSCALING": "1", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
 _USER = {"runAsNonRoot": True, "runAsUser": 1001, "fsGroup": 1001, "seccompProfile": {"type": "RuntimeDefault"}}
 _CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -35,10 +36,7 @@ def _pod(image: str, cpus: int, memory_gb: int, gpus: int = 0) -> dict[str, Any]
         "image": image,
         "resources": {"requests": limits, "limits": limits},
         "securityContext": _CONFINED,
-        "env": [
-            {"name": "RAYTUNE_VLM_AUTOSCALING", "value": "1"},
-            {"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "120"},
-        ],
+        "env": [{"name": name, "value": value} for name, value in _VARIABLES.items()],
         "envFrom": [{kind: {"name": "raytune-vlm", "optional": True}} for kind in ("configMapRef", "secretRef")],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }

@@ -88,15 +88,10 @@ class _Driver:
                 late = limit.finished.is_set()
                 limit.cancel()
             result |= self.sweep.conclude()
-            keys = list(settings.space)
+            keys, metric, trials = list(settings.space), settings.metric, result["trials"]
+            rows = [[t["id"], t["status"], t["metrics"].get(metric), *map(t["params"].get, keys)] for t in trials]
             terminal.end()
-            terminal.table(
-                ["trial", "status", settings.metric, *keys],
-                [
-                    [t["id"], t["status"], t["metrics"].get(settings.metric), *map(t["params"].get, keys)]
-                    for t in result["trials"]
-                ],
-            )
+            terminal.table(["trial", "status", metric, *keys], rows)
             if self.sweep.has_work() and not (late and result["best"]):
                 result["status"] = "interrupted"
             elif result["best"]:

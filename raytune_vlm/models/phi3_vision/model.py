@@ -9,14 +9,8 @@ from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForC
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 # ViT-L/14 at 336 pixels, which the published config.json names but does not describe.
-_CLIP = {
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 16,
-    "image_size": 336,
-    "patch_size": 14,
-}
+_CLIP = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+_CLIP |= {"image_size": 336, "patch_size": 14}
 _EMBEDDINGS, _ALIAS = "model.embed_tokens.weight", "model.vision_embed_tokens.wte.weight"
 
 

@@ -7,19 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-_CUSTOMERS = (
-    "Aurora",
-    "Basalt",
-    "Cedar",
-    "Delta",
-    "Ember",
-    "Fjord",
-    "Granite",
-    "Harbor",
-    "Indigo",
-    "Juniper",
-    "Kestrel",
-)
+_FIRMS = ("Aurora", "Basalt", "Cedar", "Delta", "Ember", "Fjord", "Granite", "Harbor", "Indigo", "Juniper", "Kestrel")
 _TRADES = ("Labs", "Foods", "Tools", "Books", "Motors", "Travel")
 _STATES = {"Paid": "#1a7f37", "Shipped": "#0b5cad", "Pending": "#9a6700", "Cancelled": "#b42318"}
 _BARS = ("#24324a", "#3b2a5c", "#14453d", "#5c2a2a")
@@ -42,7 +30,7 @@ def _draw(rng: random.Random, file: Path) -> dict[str, str]:
     """Draw one screen, and return its questions and answers."""
     shown = {
         "Order": str(rng.randint(1000, 9999)),
-        "Customer": f"{rng.choice(_CUSTOMERS)} {rng.choice(_TRADES)}",
+        "Customer": f"{rng.choice(_FIRMS)} {rng.choice(_TRADES)}",
         "Total": f"${rng.randint(10, 499)}",
         "Status": rng.choice(list(_STATES)),
     }

@@ -26,14 +26,8 @@ MODULES = {  # of each part besides `embeddings`; the first match wins
     "projector": "projector",
 }
 _DEFAULTS = {"max_patches": 3072, "max_ocr_tokens": 1024, "max_text_tokens": 128, "dropout": 0.1}
-_TEXT_KEYS = (
-    "model_type",
-    "vocab_size",
-    "d_model",
-    "activation_function",
-    "scale_embedding",
-    *(f"{side}_{key}" for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")),
-)
+_TEXT_KEYS = ["model_type", "vocab_size", "d_model", "activation_function", "scale_embedding"]
+_TEXT_KEYS += [f"{side}_{key}" for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")]
 _vocabularies: dict[str, inputs.Vocabulary] = {}  # a loader process gets a new copy of the task with every call
 
 

@@ -132,12 +132,7 @@ def lay_out(rows: Sequence[Sequence[Text]]) -> Arrays:
             prompt_ends[row, owner] = last = row * width + end - 1
             label_at += range(last, last + len(text.answer))  # a token is predicted at the place before it
             start += length
-    return {
-        "ids": ids,
-        "positions": positions,
-        "owners": owners,
-        "prompt_owners": prompt_owners,
-        "prompt_ends": prompt_ends,
-        "label_at": np.array(label_at, np.int64),
-        "label_ids": np.array([token for texts in rows for text in texts for token in text.answer], np.int64),
-    }
+    label_ids = [token for texts in rows for text in texts for token in text.answer]
+    prompts = {"prompt_owners": prompt_owners, "prompt_ends": prompt_ends}
+    labels = {"label_at": np.array(label_at, np.int64), "label_ids": np.array(label_ids, np.int64)}
+    return {"ids": ids, "positions": positions, "owners": owners, **prompts, **labels}

@@ -140,9 +140,8 @@ class CreamTask(DocumentTask):
         facts["trained"] = len((visit.spoken or visit.text).answer)
         if self.shows_pixels:
             (rows, columns), size = visit.view.shape, self.config["vision"]["patch_size"]
-            image = inputs.resized(
-                paint(decode(sample.image(sample.row["images"][0])), page, example), rows, columns, size
-            )
+            painted = paint(decode(sample.image(sample.row["images"][0])), page, example)
+            image = inputs.resized(painted, rows, columns, size)
             figures = [shown.Figure(as_file(image), caption=f"{columns} x {rows} patches of {size} pixels")]
         if items := visit.view.items:
             facts["OCR tokens"] = f"{len(items.tokens)}, the limit" if items.overflowed else len(items.tokens)
@@ -157,13 +156,8 @@ class CreamTask(DocumentTask):
         """It runs the encoders that train, as every batch does, and has zeros for the features of frozen ones."""
         blank, plan = self.blueprint.blank(), self.blueprint
         zeros = {name: np.zeros((1, width), np.float32) for name, width in self._feature_widths().items()}
-        view = View(
-            "",
-            (1, 1),
-            (lambda: blank | zeros) if plan.sees else None,
-            Items(blank["items"], np.zeros(0, np.int64), overflowed=False) if plan.reads else None,
-            lambda: zeros,
-        )
+        items = Items(blank["items"], np.zeros(0, np.int64), overflowed=False) if plan.reads else None
+        view = View("", (1, 1), (lambda: blank | zeros) if plan.sees else None, items, lambda: zeros)
         text = Text([0] * (self.config["queries"] + 1), [0])
         visit = Visit(view, text._replace(answer=[]), text) if plan.llm else Visit(view, text, None)
         (batch,) = collate([visit], 1, False, plan.contrasts, plan.frozen)

@@ -22,12 +22,10 @@ def _activations(plan: Blueprint, llm: Any, label_logits: bool) -> Activations:
     config, text = plan.config, plan.config["text"]
     width, stacks = text["d_model"], []
     if plan.sees:
-        vision = config["vision"]
-        inner = vision.get("intermediate_size") or 4 * vision["hidden_size"]
+        vision, hidden = config["vision"], config["vision"]["hidden_size"]
+        inner = vision.get("intermediate_size") or 4 * hidden
         layers = vision["num_hidden_layers"] * ("vision" not in plan.frozen)
-        stacks.append(
-            _Stack(config["max_patches"], layers, vision["hidden_size"], 10 * vision["hidden_size"] + 2 * inner)
-        )
+        stacks.append(_Stack(config["max_patches"], layers, hidden, 10 * hidden + 2 * inner))
     if plan.reads:
         layers = config["aux_layers"] * ("aux" not in plan.frozen)
         stacks.append(_Stack(config["max_ocr_tokens"], layers, width, 10 * width + 2 * text["encoder_ffn_dim"]))

@@ -96,10 +96,8 @@ def _vision_weights(files: ModelFiles, max_patches: int, patch_size: int) -> Wei
 def _random(model: CreamModel) -> Weights:
     """The norms and layer scales of a Cream without checkpoints. `_new` draws the rest."""
     scale = (model.config.vision or {}).get("layerscale_value", 1.0)
-    vectors = {
-        name: one.shape for name, one in model.named_parameters() if one.dim() == 1 and not name.endswith("bias")
-    }
-    return {name: torch.full(shape, scale if "layer_scale" in name else 1.0) for name, shape in vectors.items()}
+    vectors = [(name, one) for name, one in model.named_parameters() if one.dim() == 1 and not name.endswith("bias")]
+    return {name: torch.full(one.shape, scale if "layer_scale" in name else 1.0) for name, one in vectors}
 
 
 def _found_weights(plan: Blueprint, model: CreamModel) -> Weights:

@@ -92,9 +92,8 @@ class Collator:
         if len(self.scales):
             arrays["vectors"], arrays["vector_at"] = self._vectors(graph, written)
         if self.options.objective == "masked":
-            arrays["label_at"], arrays["label_ids"], hidden = mask(
-                written, self.options, len(self.fitted.vocabulary), rng
-            )
+            size = len(self.fitted.vocabulary)
+            arrays["label_at"], arrays["label_ids"], hidden = mask(written, self.options, size, rng)
             if len(self.scales):
                 arrays["vector_at"][hidden] = HIDDEN_VECTOR
         elif self.options.predicts_next:

@@ -16,9 +16,8 @@ _ERRORS = ["rmse", "mae", "mse"]
 _CLASSES = ["accuracy", "roc_auc", "average_precision"]
 _LINKS = ["mrr", *_HITS]
 _CLUSTERS = ["cluster_recall", "cluster_precision"]
-METRICS: dict[str, Direction] = {
-    name: "min" if name in _ERRORS else "max" for name in _ERRORS + _CLASSES + _LINKS + _CLUSTERS
-}
+METRICS: dict[str, Direction] = dict.fromkeys(_ERRORS, "min")
+METRICS |= dict.fromkeys(_CLASSES + _LINKS + _CLUSTERS, "max")
 
 
 def names(labels: Labels, level: str) -> list[str]:
@@ -94,9 +93,8 @@ def _errors(columns: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
 def _classes(columns: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
     from sklearn.metrics import average_precision_score, roc_auc_score
 
-    mixed = [
-        (truth == 1, guess) for truth, guess in columns if 0 < (truth == 1).mean() < 1 and np.isfinite(guess).all()
-    ]
+    finite = [(truth == 1, guess) for truth, guess in columns if np.isfinite(guess).all()]
+    mixed = [(positive, guess) for positive, guess in finite if 0 < positive.mean() < 1]
     return {
         "accuracy": _mean((truth == (guess > 0.5)).mean() for truth, guess in columns),
         "roc_auc": _mean(roc_auc_score(*column) for column in mixed),

@@ -211,19 +211,14 @@ class GraphOptions(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        rows = self.tokens != "flat"
         idle = {
-            "scope_base placement shuffle_attributes ignored_value omit_two_way digits": (
-                self.tokens != "flat",
-                "needs tokens: flat",
-            ),
-            "type_slot": (self.tokens == "flat", "needs tokens in rows; flat ones have omit_two_way"),
+            "scope_base placement shuffle_attributes ignored_value omit_two_way digits": (rows, "needs tokens: flat"),
+            "type_slot": (not rows, "needs tokens in rows; flat ones have omit_two_way"),
             "mask_ratio mask_power mask_shares": (self.objective != "masked", "needs objective: masked"),
             "mask_power": (self.mask_ratio != "power", "needs mask_ratio: power"),
             "task_ratio loss labels": (self.pretrains, "has no meaning in pre-training"),
-            "neighbours identity_block identity_group": (
-                self.level not in ("node", "edge"),
-                "needs level: node or edge",
-            ),
+            "neighbours identity_block identity_group": (not self.target_count, "needs level: node or edge"),
             "negative_sampling frequency_weights": (self.level != "edge", "needs level: edge"),
             "negatives": (self.level != "edge" and self.loss != "auc", "needs level: edge, or loss: auc"),
             "walks": (self.objective == "clustering", "must be 1 in clustering, where each walk numbers them anew"),

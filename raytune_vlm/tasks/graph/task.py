@@ -75,6 +75,8 @@ class GraphTask(Task):
 
     def check(self) -> list[str]:
         model, options = self.model, self.options
+        shapes_head = model.head_layers or model.head_dropout
+        has_head = options.objective in ("classification", "regression")
         refusals = {
             "LoRA needs weights to adapt: give model.init_from, or set lora.rank to 0": self.lora.rank
             and not self.start.base,
@@ -84,10 +86,7 @@ class GraphTask(Task):
             and model.causal,
             "model.pooling has no meaning in pre-training or at level: all_nodes": model.pooling != "last"
             and (options.pretrains or options.level == "all_nodes"),
-            "model.head_layers and head_dropout need classification or regression": (
-                model.head_layers or model.head_dropout
-            )
-            and options.objective not in ("classification", "regression"),
+            "model.head_layers and head_dropout need classification or regression": shapes_head and not has_head,
             "model.aggregation and float_dropout need tokens in rows": options.tokens == "flat"
             and (model.aggregation or model.float_dropout),
             "model.parts.head: the head always trains in full": model.parts.get("head", "full") != "full",
@@ -105,11 +104,8 @@ class GraphTask(Task):
 
     def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
         options, found = self.options, surveys(train, self.options, self.cache)
-        if (
-            options.level == "edge"
-            and any(one.large for one in found)
-            and any(s.keep for one in train for s in one.shards)
-        ):
+        held_out = any(shard.keep for one in train for shard in one.shards)
+        if options.level == "edge" and held_out and any(one.large for one in found):
             raise UserError(
                 "data.validation_share would leave its edges in the graph; give the sources a `split` instead"
             )
@@ -118,9 +114,8 @@ class GraphTask(Task):
             self._fitted = replace(self._saved or fitting.fit_tokens(found, options), labels=labels)
         columns = None if options.pretrains else self.labels.columns
         found += surveys(others, options, self.cache)
-        fitting.settle_widths(
-            found, [*self.fitted.widths, columns], "the model" if self._saved else "the training data"
-        )
+        whose = "the model" if self._saved else "the training data"
+        fitting.settle_widths(found, [*self.fitted.widths, columns], whose)
         self.warnings = fitting.look_alikes(found)
         if options.loss == "auc" and not self.labels.binary:
             raise UserError("graph.loss: auc needs one label with two classes")
@@ -128,9 +123,8 @@ class GraphTask(Task):
             raise UserError("model.init_from: the adapter has other labels; `export --merge` it and start from that")
         if not self.start.adapter and self.start.base and not train and not self.spec.keeps_head():
             raise UserError("model.head_layers: the saved model's head has other sizes")
-        self.metrics = {
-            n: scores.METRICS[n] for n in ([] if options.pretrains else scores.names(self.labels, options.level))
-        }
+        offered = [] if options.pretrains else scores.names(self.labels, options.level)
+        self.metrics = {name: scores.METRICS[name] for name in offered}
         if self.model.parts or self.model.freeze_layers or self.lora.rank:  # worth importing the model's code for
             self.footprint()  # refuses parts and linears that the model lacks
 

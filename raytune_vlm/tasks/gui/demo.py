@@ -40,6 +40,9 @@ class Button(NamedTuple):
     colour: str
 
 
+Arrangement = Callable[[random.Random], list[Button]]
+
+
 def _layout(rng: random.Random) -> list[Box]:
     while True:
         boxes: list[Box] = []
@@ -67,13 +70,7 @@ def quartered(orders: Sequence[Sequence[int]], rng: random.Random) -> list[Butto
     return buttons
 
 
-def write_screens(
-    folder: Path,
-    name: str,
-    count: int,
-    buttons: Callable[[random.Random], list[Button]] = scattered,
-    type_size: int = 32,
-) -> Path:
+def write_screens(folder: Path, name: str, count: int, buttons: Arrangement = scattered, type_size: int = 32) -> Path:
     """A screen depends only on its file's name, so the sets are drawn apart. Returns the metadata file."""
     for part in ("images", "metadata"):
         (folder / part).mkdir(parents=True, exist_ok=True)

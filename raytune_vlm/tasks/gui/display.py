@@ -22,11 +22,8 @@ def _element_marks(element: Element, task: str, label: str = "") -> list[Mark]:
 
 
 def _action_marks(actions: Sequence[Action], role: Role, span: Sequence[float] = (1, 1)) -> list[Mark]:
-    return [
-        _mark("arrow", divided(action.position, span), role, action.name, action.value or "")
-        for action in actions
-        if action.position
-    ]
+    placed = [(action, divided(action.position, span)) for action in actions if action.position]
+    return [_mark("arrow", place, role, action.name, action.value or "") for action, place in placed]
 
 
 def _mark(pair: Literal["box", "arrow"], place: Sequence[float], role: Role, label: str, hint: str) -> Mark:

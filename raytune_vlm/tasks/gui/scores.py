@@ -52,17 +52,14 @@ def _mark_place(one: Mapping[str, Any]) -> Marks:
 def _mark_action(one: Mapping[str, Any]) -> Marks:
     """Of a step with several actions, all the names count, and the first one's position."""
     actions, benchmark = parse_actions(one["prediction"]) or [], one.get("benchmark")
-    if benchmark and (
-        len(actions) != 1 or not (aitw.well_formed if benchmark == "aitw" else _fits_mind2web)(actions[0])
-    ):
+    fits = aitw.well_formed if benchmark == "aitw" else _fits_mind2web
+    if benchmark and (len(actions) != 1 or not fits(actions[0])):
         actions = []
     first = actions[0] if actions else None
     if first and first.position:
         first.position = divided(first.position, one["span"])
-    marks: Marks = {
-        "action_accuracy": [a.name.upper() for a in actions] == one["actions"],
-        "format_errors": not actions,
-    }
+    named = [action.name.upper() for action in actions]
+    marks: Marks = {"action_accuracy": named == one["actions"], "format_errors": not actions}
     if "box" in one:
         box = [round(edge, 3) for edge in one["box"]] if benchmark == "mind2web" else one["box"]
         marks["click_accuracy"] = bool(first and first.position and inside(first.position[:2], box))

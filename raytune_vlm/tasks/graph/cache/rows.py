@@ -14,22 +14,11 @@ from raytune_vlm.tasks.graph.graph import MISSING, PARTS, Example, Graph, make_g
 from raytune_vlm.tasks.graph.labels import check_labels
 from raytune_vlm.tasks.graph.settings import GraphOptions
 
-SCHEMA = pa.schema(
-    [
-        ("shape", pa.list_(pa.int32())),
-        ("integers", pa.binary()),
-        ("floats", pa.binary()),
-        ("large", pa.string()),
-        ("targets", pa.list_(pa.int64())),
-        ("relation", pa.int64()),
-        ("draw", pa.int32()),  # above 0, the row stands for a negative pair that is drawn at each visit
-        ("query", pa.int64()),
-        ("labels", pa.list_(pa.float64())),
-        ("weight", pa.float64()),
-        ("words", pa.list_(pa.string())),
-        ("molecule", pa.bool_()),
-    ]
-)
+_GRAPH = {"shape": pa.list_(pa.int32()), "integers": pa.binary(), "floats": pa.binary(), "large": pa.string()}
+# With a `draw` above 0, the row stands for a negative pair that is drawn at each visit.
+_PLACE = {"targets": pa.list_(pa.int64()), "relation": pa.int64(), "draw": pa.int32(), "query": pa.int64()}
+_LABELS = {"labels": pa.list_(pa.float64()), "weight": pa.float64()}
+SCHEMA = pa.schema(_GRAPH | _PLACE | _LABELS | {"words": pa.list_(pa.string()), "molecule": pa.bool_()})
 
 
 def make_rows(record: Example, options: GraphOptions, cache: str, labelled: bool) -> list[Row]:

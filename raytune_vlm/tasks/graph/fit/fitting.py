@@ -63,12 +63,11 @@ def settle_widths(found: Sequence[Survey], expected: Sequence[int | None], whose
     widths = [(width, whose) for width in expected]
     for key, record in (pair for survey in found for pair in survey.widths.items()):
         (part, width), name = map(int, key.split()), f"the record {record.partition(chr(0))[0]}"
-        if widths[part][0] is None:
+        wanted, owner = widths[part]
+        if wanted is None:
             widths[part] = width, name
-        elif widths[part][0] != width:
-            raise UserError(
-                f"{name} has {width} {_WIDTHS[part]} column(s), but {widths[part][1]} has {widths[part][0]}"
-            )
+        elif wanted != width:
+            raise UserError(f"{name} has {width} {_WIDTHS[part]} column(s), but {owner} has {wanted}")
     return [width or 0 for width, _ in widths]
 
 

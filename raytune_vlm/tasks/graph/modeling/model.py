@@ -82,10 +82,8 @@ class GraphModel(TaskModel):
             logits = self.net(**inputs)
         sums, answers = {}, []
         if "tokens" in logits:
-            wanted = inputs["label_ids"]
-            losses = F.cross_entropy(
-                logits["tokens"].flatten(0, 1).float(), wanted.ravel(), ignore_index=PAD, reduction="none"
-            )
+            wanted, guessed = inputs["label_ids"], logits["tokens"].flatten(0, 1).float()
+            losses = F.cross_entropy(guessed, wanted.ravel(), ignore_index=PAD, reduction="none")
             sums["tokens"] = losses.sum()
             if request.predict:  # without labels, what there is to say of a graph is how surprising it was
                 owners = batch.arrays["label_of"].repeat(wanted.shape[1])
@@ -156,8 +154,7 @@ def export(spec: GraphSpec, trained: Any, probe: Batch, weights: str, folder: st
         spec.fitted.write(folder)
     else:
         storage.copy_folder(weights, folder)
-    loaded = (
-        _with_adapter(base, folder) if spec.start.adapter and not merge else GraphTransformer.from_pretrained(folder)
-    )
+    adapted = spec.start.adapter and not merge
+    loaded = _with_adapter(base, folder) if adapted else GraphTransformer.from_pretrained(folder)
     expected, found = (torch.cat([x.ravel() for x in net(**inputs).values()]) for net in (trained.net, loaded.eval()))
     return check_logits(found, expected)

@@ -67,23 +67,14 @@ class Layout:
 
 
 def _attend(
-    module: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
-    *,
-    layout: Layout,
-    dropout: float,
-    scaling: float,
-    **_: Any,
+    module: Any, q: Any, k: Any, v: Any, mask: Any, *, layout: Layout, dropout: float, scaling: float, **_: Any
 ) -> tuple[torch.Tensor, None]:
     """Attention within each sequence. Only here are they padded; every linear runs on real positions alone."""
-    query, key, value = (  # [1, heads, positions, width] to [sequences, heads, longest, width]
+    q, k, v = (  # [1, heads, positions, width] to [sequences, heads, longest, width]
         part[0].transpose(0, 1).index_select(0, layout.grid.ravel()).unflatten(0, layout.grid.shape).transpose(1, 2)
-        for part in (query, key, value)
+        for part in (q, k, v)
     )
-    mixed = F.scaled_dot_product_attention(query, key, value, layout.mask, dropout, layout.mask is None, scale=scaling)
+    mixed = F.scaled_dot_product_attention(q, k, v, layout.mask, dropout, layout.mask is None, scale=scaling)
     back = layout.owner * layout.grid.shape[1] + layout.place
     return mixed.transpose(1, 2).flatten(0, 1).index_select(0, back)[None], None
 
@@ -137,12 +128,8 @@ class Block(nn.Module):
         width = config.hidden_size
         sizes = {"hidden_size": width, "num_attention_heads": config.num_attention_heads}
         if config.backbone == "llama":
-            own = transformers.LlamaConfig(
-                **sizes,
-                intermediate_size=config.intermediate_size,
-                hidden_act=config.hidden_act,
-                attention_dropout=config.attention_dropout,
-            )
+            mlp = {"intermediate_size": config.intermediate_size, "hidden_act": config.hidden_act}
+            own = transformers.LlamaConfig(**sizes, **mlp, attention_dropout=config.attention_dropout)
             self.self_attn, self.mlp, norm = LlamaAttention(own, depth), LlamaMLP(own), LlamaRMSNorm
         else:
             own = transformers.GPT2Config(

@@ -155,11 +155,9 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
         listed = lists.listed(file, ["id"] if options.level == "node" else _ENDS, adding=False)
         lists.add_split(split_name(storage.name(file).rpartition(".")[0]), file, *listed)
     members = {name: places for name, (places, _) in lists.given.items()}
-    for name in SPLITS[1:] if "train" in members else ():
-        if (
-            name in members
-            and np.isin(pair_keys(members[name], len(graph)), pair_keys(members["train"], len(graph))).any()
-        ):
+    keys = {name: pair_keys(members[name], len(graph)) for name in SPLITS if name in members}
+    for name in SPLITS[1:] if "train" in keys else ():
+        if name in keys and np.isin(keys[name], keys["train"]).any():
             raise UserError(f"{source.path}: some of the split '{name}' is also in 'train'")
     if options.level == "node":
         drawn = {} if members.keys() & {*SPLITS} else with_splits(len(graph), {}, options)

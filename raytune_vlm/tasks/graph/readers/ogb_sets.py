@@ -55,11 +55,8 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     if graph:
         arrays = index_graph(graph, options)
     else:
-        arrays |= {
-            "edges": edges,
-            "node_starts": np.append(0, nodes.cumsum()),
-            "edge_starts": np.append(0, sizes.cumsum()),
-        }
+        starts = {"node_starts": np.append(0, nodes.cumsum()), "edge_starts": np.append(0, sizes.cumsum())}
+        arrays |= {"edges": edges, **starts}
     if file := raw(f"{of}-label"):
         count = len(nodes) if of == "graph" else int(nodes.sum())
         arrays["labels"] = trimmed(read_rows(file, count, f"{of}s", keep_blank=True)).astype(float)

@@ -14,19 +14,9 @@ from raytune_vlm.data.tables import UNIT_RECORDS
 from raytune_vlm.errors import UserError
 
 _WHOLE, _FLOATS = pa.list_(pa.list_(pa.int64())), pa.list_(pa.list_(pa.float32()))
-_SCHEMA = pa.schema(
-    {
-        "num_nodes": pa.int64(),
-        "edge_index": _WHOLE,
-        "x": _WHOLE,
-        "edge_attr": _WHOLE,
-        "node_floats": _FLOATS,
-        "edge_floats": _FLOATS,
-        "y": pa.list_(pa.float64()),
-        "root": pa.list_(pa.int64()),
-        "sample_weight": pa.float64(),
-    }
-)
+_ATTRIBUTES = {"x": _WHOLE, "edge_attr": _WHOLE, "node_floats": _FLOATS, "edge_floats": _FLOATS}
+_LABELS = {"y": pa.list_(pa.float64()), "root": pa.list_(pa.int64()), "sample_weight": pa.float64()}
+_SCHEMA = pa.schema({"num_nodes": pa.int64(), "edge_index": _WHOLE} | _ATTRIBUTES | _LABELS)
 
 
 def _record(graph: Any) -> dict[str, Any]:

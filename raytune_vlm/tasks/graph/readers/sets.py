@@ -85,11 +85,8 @@ class Part:
         return Example(None, self.key, labels, targets, weight=weight, id=name, words=words, notes=notes)
 
     def _pairs(self, stored: Stored, at: int, pair: list[int]) -> Iterator[Example]:
-        own = {
-            name: stored.arrays[f"{name}.{self.split}"][at]
-            for name in ("labels", "relations", "queries")
-            if f"{name}.{self.split}" in stored.arrays
-        }
+        keys = {name: f"{name}.{self.split}" for name in ("labels", "relations", "queries")}
+        own = {name: stored.arrays[key][at] for name, key in keys.items() if key in stored.arrays}
         is_edge = self.labelled or self.split in SPLITS
         example = self._target(stored, at, pair, own.get("labels", np.ones(1) if is_edge else None))
         example.relation, example.query = int(own.get("relations", MISSING)), int(own.get("queries", -1))

@@ -39,17 +39,14 @@ def _rows(source: GraphSource, bounds: tuple[Any, Any] | None = None) -> Iterato
             for column in table.columns if url.get_backend_name() == "sqlite" else ():
                 column.type = sa.types.NullType()
             query = sa.select(table).where(*([keys[0].between(*bounds)] if bounds else [])).order_by(keys[0])
-            yield (
-                keys[0].name,
-                map(dict, connection.execution_options(yield_per=UNIT_RECORDS).execute(query).mappings()),
-            )
+            found = connection.execution_options(yield_per=UNIT_RECORDS).execute(query)
+            yield keys[0].name, map(dict, found.mappings())
     except sa.exc.NoSuchTableError:
         raise UserError(f"{source.path} has no table '{source.table}'") from None
     except (sa.exc.SQLAlchemyError, ImportError, ValueError) as error:
         reason = str(error).splitlines()[0]
-        raise UserError(
-            f"cannot read {source.path}: {reason.replace(password, '***') if password else reason}"
-        ) from None
+        reason = reason.replace(password, "***") if password else reason
+        raise UserError(f"cannot read {source.path}: {reason}") from None
 
 
 def _fetch(source: GraphSource, bounds: tuple[Any, Any], first: int, digest: str) -> Iterator[tuple[int, Any]]:
@@ -65,12 +62,10 @@ def table_units(source: GraphSource) -> Iterator[LazyUnit]:
     first, last = 1, None
     with _rows(source) as (key, rows):
         while chunk := list(itertools.islice(rows, UNIT_RECORDS)):
-            for row in chunk:
-                if row[key] is None or row[key] == last:
-                    raise UserError(
-                        f"{source.table}: its key '{key}' must be unique and never null, but has {row[key]!r}"
-                    )
-                last = row[key]
+            for value in (row[key] for row in chunk):
+                if value is None or value == last:
+                    raise UserError(f"{source.table}: its key '{key}' must be unique and never null, but has {value!r}")
+                last = value
             digest = fingerprint(repr(chunk))
             fetch = functools.partial(_fetch, source, (chunk[0][key], last), first, digest)
             yield LazyUnit(storage.join(source.path, source.table or ""), first, digest, records=fetch)

@@ -17,10 +17,8 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     edge_file, owner_file = (one_file(files, rf"_{name}\.txt$") for name in ("a", "graph_indicator"))
     if not edge_file or not owner_file:
         raise UserError(f"{source.path} is no TU set: it lacks NAME_A.txt or NAME_graph_indicator.txt")
-    owners, edges = (
-        whole(read_cells(owner_file), owner_file, 1)[:, 0] - 1,
-        whole(read_cells(edge_file), edge_file, 2) - 1,
-    )
+    owners = whole(read_cells(owner_file), owner_file, 1)[:, 0] - 1
+    edges = whole(read_cells(edge_file), edge_file, 2) - 1
     if not len(owners) or not 0 <= owners.min() <= owners.max() < len(owners):
         raise UserError(f"{owner_file} must give each node's graph, numbered from 1")
     if not len(edges):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator
 
 from raytune_vlm.tasks.graph.graph import MISSING, Graph
 from raytune_vlm.tasks.graph.settings import GraphOptions
@@ -68,7 +69,7 @@ class Tokeniser:
         self,
         graph: Graph,
         doubled: np.ndarray,
-        rng: np.random.Generator,
+        rng: Generator,
         targets: Sequence[int] = (),
         relation: int = MISSING,
         clusters: int = 0,
@@ -85,7 +86,7 @@ class Tokeniser:
             written.nodes, written.edges = np.append(written.nodes, nothing), np.append(written.edges, nothing)
         return written
 
-    def _indices(self, ranks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _indices(self, ranks: np.ndarray, rng: Generator) -> np.ndarray:
         scope = self.options.scope
         if self.options.indices == "random":
             return rng.random(scope).argsort()[ranks]
@@ -97,7 +98,7 @@ class Tokeniser:
         return self.vocabulary.look_up("edge", values)[0]
 
     def _rows(
-        self, graph: Graph, walk: Walk, indices: np.ndarray, targets: np.ndarray, relation: int, _: np.random.Generator
+        self, graph: Graph, walk: Walk, indices: np.ndarray, targets: np.ndarray, relation: int, _: Generator
     ) -> Written:
         """A row is a node's number and attributes, then the type and attributes of the step that arrives."""
         vocabulary, split, walked = self.vocabulary, self._node_slots, len(walk.nodes)
@@ -130,19 +131,12 @@ class Tokeniser:
         return Written(tokens, nodes, edges, walked, walk, indices)
 
     def _flat(
-        self,
-        graph: Graph,
-        walk: Walk,
-        indices: np.ndarray,
-        targets: np.ndarray,
-        relation: int,
-        rng: np.random.Generator,
+        self, graph: Graph, walk: Walk, indices: np.ndarray, targets: np.ndarray, relation: int, rng: Generator
     ) -> Written:
         """Lays the steps out as rows with gaps, then closes the gaps."""
         options, base = self.options, self.options.scope_base or self.options.scope
-        placement = (
-            ("first", "last", "random")[int(3 * rng.random())] if options.placement == "mix" else options.placement
-        )
+        if (placement := options.placement) == "mix":
+            placement = ("first", "last", "random")[int(3 * rng.random())]
         high, low = np.divmod(indices, base)
         numbers = np.stack([np.where(high, INDEX + base + high - 1, PAD), INDEX + low], 1)
         kinds = np.where((walk.kinds == TWO_WAY) & options.omit_two_way, PAD, walk.kinds)
@@ -163,7 +157,7 @@ class Tokeniser:
         nodes[: len(steps)] = np.where(columns == by_edge.shape[1] + 2, walk.nodes[steps], -1)
         return Written(tokens[:, None], nodes, np.full(len(tokens), -1), len(steps), walk, indices)
 
-    def _attributes(self, kind: str, values: np.ndarray, floats: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _attributes(self, kind: str, values: np.ndarray, floats: np.ndarray, rng: Generator) -> np.ndarray:
         """[items + 1, tokens] with gaps. The last row is empty."""
         options, ids = self.options, self.vocabulary.ids
         tokens = self.vocabulary.look_up(kind, values)
@@ -187,7 +181,7 @@ class Tokeniser:
         return table
 
 
-def _carriers(items: np.ndarray, placement: str, rng: np.random.Generator) -> np.ndarray:
+def _carriers(items: np.ndarray, placement: str, rng: Generator) -> np.ndarray:
     """[steps] whether this occurrence of a node or edge carries its attributes."""
     if placement == "all":
         return np.ones(len(items), bool)

@@ -54,9 +54,8 @@ class Vocabulary:
         tokens += [*map(str, range(base)), *(f"{high}*{base}" for high in range(1, -(-options.scope // base)))]
         if options.tokens == "flat":
             tokens += [f"<{character}>" for character in CHARACTERS]
-            tokens += [
-                f"{kind}#float#{at}" for kind, width in zip(KINDS, widths[2:], strict=True) for at in range(width)
-            ]
+            for kind, width in zip(KINDS, widths[2:], strict=True):
+                tokens += [f"{kind}#float#{at}" for at in range(width)]
         tokens += [f"{kind}#{column}" for kind in KINDS for column in range(len(seen[kind]))]
         for kind in KINDS:
             columns = enumerate(seen[kind])
