@@ -1,6 +1,5 @@
 """Scores a split: every sample once, whatever the number of ranks."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,17 +25,12 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         for mine, theirs in ((self.sums, other.sums), (self.weights, other.weights)):
-            total = Counter(mine)
-            total.update(theirs)
-            mine.update(total)
+            mine |= {name: mine.get(name, 0) + value for name, value in theirs.items()}
         self.predictions += other.predictions
 
     def metrics(self, task: TaskScorer) -> dict[str, float]:
-        loss = sum(
-            factor * self.sums[name] / self.weights[name]
-            for name, factor in task.terms.items()
-            if self.weights.get(name)
-        )
+        weighed = [name for name in task.terms if self.weights.get(name)]
+        loss = sum(task.terms[name] * self.sums[name] / self.weights[name] for name in weighed)
         return {"loss": loss, **(task.score(self.predictions) if self.predictions else {})}
 
     def in_order(self) -> list[dict[str, Any]]:
@@ -55,10 +49,8 @@ def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], 
     tally = Tally()
     for batch in batches:
         sums, answers = model(batch, request)
-        samples = [step.samples[member] for member in batch.members]
-        predictions = [
-            {"id": one["id"], "prediction": answer, **one} for one, answer in zip(samples, answers, strict=False)
-        ]
+        answered = zip((step.samples[member] for member in batch.members), answers, strict=False)
+        predictions = [{"id": one["id"], "prediction": answer, **one} for one, answer in answered]
         tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions))
     return tally
 
