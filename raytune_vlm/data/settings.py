@@ -1,11 +1,13 @@
 """The `data` part of the recipe."""
 
-from typing import Annotated, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import Field, model_validator
 
 from raytune_vlm import storage
 from raytune_vlm.settings import NO_RESULT, NOT_IN_SHARDS, PATH, Location, Settings
+
+HUB = "hub://"  # begins the `path` of a source that names a `dataset`
 
 
 class Share(Settings):
@@ -20,8 +22,14 @@ class Share(Settings):
 class Source(Share):
     """Where records are. A task's own source type adds what its formats need."""
 
-    path: Annotated[Location, PATH, NOT_IN_SHARDS]
-    """A file, a folder or a glob."""
+    path: Annotated[Location, PATH, NOT_IN_SHARDS] = ""
+    """A file, a folder or a glob. Give this or `dataset`."""
+    dataset: Annotated[str | None, NOT_IN_SHARDS] = Field(None, pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
+    """A data set on the Hugging Face hub, as `owner/name`."""
+    config: Annotated[str | None, NOT_IN_SHARDS] = None
+    """Which of the `dataset`'s configurations. Default: the one that its card makes the default."""
+    revision: Annotated[str | None, NO_RESULT] = None  # the records are fingerprinted, so a resume may pin it
+    """The `dataset`'s branch, tag or commit. Default: `main`."""
     format: str
     """One of the task's formats, or the import path of your own."""
     name: Annotated[str | None, NOT_IN_SHARDS] = None
@@ -29,9 +37,27 @@ class Source(Share):
     images: Annotated[Location | None, PATH] = None
     """The folder that image paths start from. Default: the folder of the file that names them."""
     split: str | None = None
-    """Read only the records whose `split` field has this value."""
+    """A data set's split; in plain tables, only the records whose `split` field has this value."""
     ignore: Annotated[list[str], NO_RESULT] = []
     """Fields that the format does not read, and that may be left out, such as `[context, "messages.*"]`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_of_dataset(cls, values: Any) -> Any:
+        """Messages name a source by its path, so a data set has one too."""
+        if not isinstance(values, dict) or not values.get("dataset"):
+            return values
+        if not str(values.get("path") or HUB).startswith(HUB):
+            raise ValueError("give path or dataset, not both")
+        return {**values, "path": f"{HUB}{values['dataset']}"}
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if not self.dataset and (self.path or HUB).startswith(HUB):
+            raise ValueError("path is required, or dataset for a data set on the hub")
+        if not self.dataset and (self.config or self.revision):
+            raise ValueError("config and revision are for a dataset on the hub, not for a path")
+        return self
 
 
 SourceT = TypeVar("SourceT", bound=Source)

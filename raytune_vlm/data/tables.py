@@ -1,30 +1,28 @@
-"""Cuts JSON, JSONL, CSV and Parquet files into units that can be read apart from each other.
+"""Cuts files of records into units that can be read apart from each other.
 
-A unit's bounds follow from the file alone, so shards are the same on every machine. JSONL and Parquet units hold
-only an address, which keeps the driver's memory flat.
+A unit's bounds follow from the file alone, so shards are the same on every machine. Only JSON and CSV units hold
+their records. The others hold an address, which keeps the driver's memory flat.
 """
 
 import csv
+import functools
 import hashlib
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from raytune_vlm import storage
-from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.data import arrow, compression, json_layouts, listing, webdataset
+from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.settings import fingerprint
 
 UNIT_RECORDS = 1024
 WHOLE_FILE_LIMIT = 1 << 30
 LINE_LIMIT = 1 << 28
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-_WRAPPERS = ("data", "records", "rows", "items", "annotations")
+_BLANK = b"\xef\xbb\xbf \t\r\n"
 
 
 @dataclass(frozen=True)
@@ -35,22 +33,37 @@ class Unit:
     first: int  # position of the first record, from 1: its line in JSONL
     digest: str  # changes whenever the records do
     rows: Sequence[tuple[int, Any]] | None = None  # positions and values, where the file had to be read whole
-    byte_range: tuple[int, int] | None = None
-    row_group: int | None = None
+    byte_range: tuple[int, int] | None = None  # of lines
+    reader: Callable[[str], Iterable[Any]] | None = None  # takes the file, and gives this unit's records
 
     def read(self) -> Iterator[tuple[int, Any]]:
         """Each record's position and value; a RecordError stands for one that does not parse."""
-        if self.rows is not None:
-            yield from self.rows
+        if self.reader:
+            yield from enumerate(self.reader(self.file), self.first)
         elif self.byte_range:
-            with storage.open_file(self.file) as file:
-                lines = file.read_at(self.byte_range[1] - self.byte_range[0], self.byte_range[0]).split(b"\n")
-            for position, line in enumerate(lines, self.first):
-                if line.strip(b"\xef\xbb\xbf \t\r"):
+            content = compression.read_range(self.file, *self.byte_range)
+            if hashlib.sha256(content).hexdigest() != self.digest:
+                raise UserError(f"{self.file} changed while it was being read; run the command again")
+            for position, line in enumerate(content.split(b"\n"), self.first):
+                if line.strip(_BLANK):
                     yield position, _parse_line(line)
         else:
-            batches = pq.ParquetFile(storage.open_file(self.file)).iter_batches(64, row_groups=[self.row_group])
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), self.first)
+            yield from self.rows or ()
+
+
+@dataclass(frozen=True)
+class Amended(Unit):
+    """Another unit, with a change to each of its records."""
+
+    inner: Unit = field(kw_only=True)
+    change: Callable[[dict[str, Any]], dict[str, Any]] = field(kw_only=True)
+
+    def read(self) -> Iterator[tuple[int, Any]]:
+        for position, record in self.inner.read():
+            try:
+                yield position, self.change(record) if isinstance(record, dict) else record
+            except RecordError as error:
+                yield position, error
 
 
 def field_name(name: Any) -> str:
@@ -62,31 +75,43 @@ def worded(names: Sequence[str]) -> list[str]:
     return [field_name(name).replace("_", gap) for name in names for gap in " -"]
 
 
+def _spellings(columns: Sequence[Sequence[str]]) -> list[set[str]]:
+    return [{*map(field_name, names), *worded(names)} for names in columns]
+
+
+def _among(spellings: Sequence[set[str]], keys: Iterable[str]) -> list[str]:
+    found = [[key for key in keys if field_name(key) in names] for names in spellings]
+    return [keys[0] for keys in found] if all(found) else []
+
+
 def find_files(path: str) -> list[str]:
-    if storage.is_folder(path):
-        files = [storage.join(path, name) for name in storage.listing(path, recursive=True)]
-    elif storage.exists(path):
-        return [path]
-    else:
-        files = storage.glob(path)
-    files = [file for file in files if storage.name(file).lower().endswith(SUFFIXES)]
-    if not files:
-        raise UserError(f"no data at {path}: expected a {', '.join(SUFFIXES)} file, a folder of them or a glob")
-    return files
+    """The files of records at a path, which may be a file, a folder or a glob."""
+    return listing.choose(path, listing.files_at(path))
 
 
-def units(file: str, columns: Sequence[Sequence[str]]) -> Iterator[Unit]:
-    """`columns` are those a table must have, each with its spellings. They tell a CSV's separator and header."""
-    suffix = "." + storage.name(file).lower().rpartition(".")[2]
-    if suffix in (".jsonl", ".ndjson"):
-        return _json_units(file) if _is_one_list(file) else _line_units(file)
-    if suffix == ".parquet":
-        return _parquet_units(file)
-    if suffix in (".csv", ".tsv"):
-        return inline_units(file, _csv_rows(file, columns))
-    if suffix == ".json":
-        return _json_units(file)
-    raise UserError(f"{file}: cannot tell the file's type; its name must end in one of {', '.join(SUFFIXES)}")
+def units(file: str, columns: Sequence[Sequence[str]], as_stored: bool = True) -> Iterator[Unit]:
+    """`columns` are those a table must have, each with its spellings. They tell a CSV's separator and header.
+
+    Unless `as_stored`, Parquet and Arrow lose their added nulls and name their classes, and JSON may be lists of cells.
+    """
+    if not listing.is_readable(file):
+        raise UserError(f"{file}: cannot tell the file's type; its name must end in {listing.ENDINGS}")
+    if storage.is_local(file) and not storage.exists(file):
+        raise UserError(f"{file} is missing, or is a link to a file that is")
+    compression.check(file)
+    match compression.suffix(file):
+        case ".parquet":
+            return _piece_units(file, arrow.parquet_pieces(file, as_stored))
+        case ".arrow":
+            return _piece_units(file, arrow.arrow_pieces(file, UNIT_RECORDS, as_stored))
+        case ".tar":
+            return _piece_units(file, webdataset.pieces(file, UNIT_RECORDS))
+        case ".csv" | ".tsv":
+            return inline_units(file, _csv_rows(file, columns))
+        case ".json":
+            return _json_units(file, functools.partial(_among, _spellings(columns)), as_stored)
+    whole = _one_table(file, functools.partial(_among, _spellings(columns)))
+    return _line_units(file) if whole is None else inline_units(file, enumerate(whole, 1))
 
 
 def inline_units(file: str, rows: Iterator[tuple[int, Any]]) -> Iterator[Unit]:
@@ -94,24 +119,48 @@ def inline_units(file: str, rows: Iterator[tuple[int, Any]]) -> Iterator[Unit]:
         yield Unit(file, chunk[0][0], fingerprint(repr(chunk)), rows=chunk)
 
 
+def notice(file: str, text: str) -> Unit:
+    """Something left out that is no record. It is listed with the rejects, at position 0, and does not count."""
+    return Unit(file, 0, fingerprint(text), rows=[(0, EmptyRecord(text))])
+
+
+def amended(whole: Iterable[Unit], change: Callable[[dict[str, Any]], dict[str, Any]], key: str) -> Iterator[Unit]:
+    """`key` stands for the change in the units' digests."""
+    return (Amended(one.file, one.first, fingerprint(one.digest, key), inner=one, change=change) for one in whole)
+
+
+def _piece_units(file: str, pieces: Iterable[arrow.Piece]) -> Iterator[Unit]:
+    first = 1
+    for count, digest, reader in pieces:
+        yield Unit(file, first, digest, reader=reader)
+        first += count
+
+
 def read_text(file: str) -> str:
     if storage.info(file).size > WHOLE_FILE_LIMIT:
         raise UserError(f"{file} is over 1 GiB, the limit for JSON and CSV; save it as JSONL or Parquet")
     try:
-        return storage.read(file).decode("utf-8-sig")
+        with compression.opened(file) as opened:
+            return opened.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
 
 
-def _is_one_list(file: str) -> bool:
-    """Whether a file that is named JSONL holds one JSON list, as `json.dump` leaves it."""
-    with storage.open_file(file) as opened:
-        if opened.size() > WHOLE_FILE_LIMIT or not opened.read(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
-            return False
-    try:
-        return all(isinstance(record, dict) for record in json.loads(storage.read(file)))
-    except (ValueError, RecursionError):
-        return False
+def _one_table(file: str, columns: json_layouts.Columns) -> list[Any] | None:
+    """The records of a file that is named JSONL but holds one table, as `json.dump` and pandas leave it."""
+    if storage.info(file).size > WHOLE_FILE_LIMIT:
+        return None
+    with compression.opened(file) as opened:
+        content = opened.readline(LINE_LIMIT) + (more := opened.read(64))
+        if more.strip() and not content.lstrip(_BLANK).startswith(b"["):
+            return None
+        try:
+            value = json.loads(content + opened.read())
+        except (ValueError, RecursionError):
+            return None
+    if isinstance(value, dict):
+        return json_layouts.frame(file, value, columns, by_numbers=False) if columns(value) else None
+    return value if isinstance(value, list) and all(isinstance(record, dict) for record in value) else None
 
 
 def _parse_line(line: bytes) -> Any:
@@ -125,7 +174,7 @@ def _parse_line(line: bytes) -> Any:
 
 
 def _line_units(file: str) -> Iterator[Unit]:
-    with io.BufferedReader(storage.open_file(file), 1 << 20) as reader:
+    with compression.opened(file) as reader:
         start, first = 0, 1
         while True:
             digest, size, count = hashlib.sha256(), 0, 0
@@ -140,35 +189,32 @@ def _line_units(file: str) -> Iterator[Unit]:
             start, first = start + size, first + count
 
 
-def _parquet_units(file: str) -> Iterator[Unit]:
-    try:
-        metadata = pq.ParquetFile(storage.open_file(file)).metadata
-    except pa.ArrowInvalid as error:
-        raise UserError(f"{file} is not a readable Parquet file: {error}") from None
-    digest, first = storage.digest(file), 1
-    for group in range(metadata.num_row_groups):
-        yield Unit(file, first, digest, row_group=group)
-        first += metadata.row_group(group).num_rows
-
-
-def _json_units(file: str) -> Iterator[Unit]:
+def _json_units(file: str, columns: json_layouts.Columns, as_stored: bool) -> Iterator[Unit]:
     try:
         value = json.loads(read_text(file))
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and error.lineno > 1 and error.doc.lstrip().partition("\n")[0].rstrip()[-1] == "}":
             return _line_units(file)  # JSONL under the name .json, as `datasets` and pandas write it
         raise UserError(f"{file} is not valid JSON: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file} is not usable JSON: {error}") from None
+    left = ""
     if isinstance(value, dict):
-        value = next((value[key] for key in _WRAPPERS if isinstance(value.get(key), list)), [value])
+        rows = json_layouts.frame(file, value, columns, by_numbers=not as_stored)
+        if rows is None and not as_stored:
+            rows = json_layouts.from_lists(file, value, columns)
+        value, left = json_layouts.unwrapped(value, columns) if rows is None else (rows, "")
     if not isinstance(value, list):
         raise UserError(f"{file} holds a single value; expected a list of records")
-    return inline_units(file, enumerate(value, 1))
+    if not as_stored and value and all(isinstance(row, list) for row in value):
+        raise UserError(f"{file} holds rows without the names of their fields; {json_layouts.ADVICE}")
+    return itertools.chain(inline_units(file, enumerate(value, 1)), [notice(file, left)] if left else [])
 
 
 def _csv_rows(file: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[int, Any]]:
     text = read_text(file)
     csv.field_size_limit(LINE_LIMIT)
-    spellings = [{*map(field_name, names), *worded(names)} for names in columns]
+    spellings = _spellings(columns)
     for separator in sorted(",;\t|", key=text.lstrip().partition("\n")[0].count, reverse=True):
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         for cells in itertools.islice(reader, 20):

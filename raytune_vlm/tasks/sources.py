@@ -3,7 +3,8 @@
 import importlib.util
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from raytune_vlm.data import tables
+from raytune_vlm.data import folders, hub, tables
+from raytune_vlm.data.settings import Source
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import suggest
 
@@ -22,7 +23,15 @@ def header(needed: Iterable[Sequence[str]], renamed: Mapping[str, str]) -> list[
 
 def file_units(path: str, columns: Sequence[Sequence[str]]) -> Iterator[tables.Unit]:
     """Of every table at a path, which may be a file, a folder or a glob."""
-    return (unit for file in tables.find_files(path) for unit in tables.units(file, columns))
+    return folders.units(path, None, columns, as_stored=False)
+
+
+def source_units(source: Source, columns: Sequence[Sequence[str]], as_stored: bool = False) -> Iterator[tables.Unit]:
+    """Of its data set or its path. A user's format gets records `as_stored`, since it may count on that."""
+    as_stored = as_stored or ":" in source.format
+    if source.dataset:
+        return hub.units(source, columns, as_stored)
+    return folders.units(source.path, source.split, columns, as_stored)
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:

@@ -18,6 +18,9 @@ MAX_COLUMNS = 1024
 PARTS = ("node_values", "edge_values", "node_floats", "edge_floats")  # a Graph's attributes
 _BLANKS = ("", "nan", "n/a", "#n/a", "null")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_TWO_READINGS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. ']\d{3})+),\d+(e[-+]?\d+)?", re.ASCII)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(([, ']\d{3})+(\.\d+)?|(\.\d{3}){2,})", re.ASCII)
 
 
 def word_code(word: str) -> int:
@@ -36,6 +39,29 @@ def as_number(value: Any) -> float | None:
     if text in _BLANKS or value == "NA":  # but `Na` is sodium
         return math.nan
     return float(text) if _NUMBER.fullmatch(text) else {"true": 1.0, "false": 0.0}.get(text)
+
+
+def _spelling(value: Any) -> str:
+    return " ".join(value.lower().replace("\N{MINUS SIGN}", "-").split()) if isinstance(value, str) else ""
+
+
+def has_decimal_comma(value: Any) -> bool:
+    return bool(_WITH_COMMA.fullmatch(text := _spelling(value))) and not _TWO_READINGS.fullmatch(text)
+
+
+def as_measure(value: Any, what: str, decimal_commas: bool = False) -> float:
+    """Where only a number can stand, it may have a decimal comma or its thousands set apart."""
+    text = _spelling(value)
+    if _TWO_READINGS.fullmatch(text) and ("," in text or decimal_commas):
+        readings = f"{text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
+        raise RecordError(f"its {what} '{text}' may be {readings}; write numbers as 1234.5, with no other separator")
+    if has_decimal_comma(text):
+        return float(re.sub(r"[. ']", "", text).replace(",", "."))
+    if _GROUPED.fullmatch(text):
+        return float(re.sub(r"[, ']" if text.count(".") < 2 else r"\.", "", text))
+    if (found := as_number(value)) is None:
+        raise RecordError(f"its {what} {value!r:.40} is not a number such as 1234.5")
+    return found
 
 
 def category(value: Any, words: dict[int, str]) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from raytune_vlm.data.tables import field_name, worded
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.graph.graph import LIMIT, Example, as_number, category
+from raytune_vlm.tasks.graph.graph import LIMIT, Example, as_measure, as_number, category
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 
 SPELLINGS = {
@@ -68,12 +68,6 @@ def spread(value: Any) -> list[Any]:
     return [item for part in value for item in spread(part)] if isinstance(value, list) else [value]
 
 
-def _number(value: Any, what: str) -> float:
-    if (found := as_number(value)) is None:
-        raise RecordError(f"its {what} {value!r:.40} is not a number such as 1234.5")
-    return found
-
-
 def node_key(value: Any) -> str:
     """The same for 7, 7.0 and "7"."""
     return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
@@ -88,6 +82,7 @@ class Reader:
     labelled: bool
     words: dict[int, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    decimal_commas: bool = False  # other labels of its table have them
 
     def spellings(self, name: str) -> Sequence[str]:
         return [field_name(self.source.fields[name])] if name in self.source.fields else _WORDED[name]
@@ -128,9 +123,10 @@ class Reader:
         return np.array(rows, float) if self.labelled or not np.isnan(rows).all() else None
 
     def label(self, value: Any) -> float:
-        found = _number(value, "label") if self.options.objective == "regression" else as_number(value)
-        small = found is not None and (self.options.objective == "regression" or not abs(found) >= LIMIT)
-        return found if found is not None and small else category(value, self.words)
+        if self.options.objective == "regression":
+            return as_measure(value, "label", self.decimal_commas)
+        found = as_number(value)
+        return category(value, self.words) if found is None or abs(found) >= LIMIT else found
 
     def attributes(self, kind: str, items: Sequence[Item], taken: Collection[str]) -> dict[str, np.ndarray]:
         """The attributes that the recipe names, of nodes or of edges. `taken` are fields with another use."""
@@ -145,7 +141,7 @@ class Reader:
             if len(set(map(len, cells))) > 1:
                 raise RecordError(f"graph.{option} gives its {kind}s different numbers of values")
             rows = [
-                [category(v, self.words) if part == "values" else _number(v, "attribute") for v in r] for r in cells
+                [category(v, self.words) if part == "values" else as_measure(v, "attribute") for v in r] for r in cells
             ]
             parts[f"{kind}_{part}"] = np.array(rows).reshape(len(items), -1 if items and rows[0] else 0)
         if left:
@@ -166,7 +162,7 @@ class Reader:
             graph,
             labels=labels,
             targets=roots[:wanted],
-            weight=1.0 if weight is None else _number(weight, "weight"),
+            weight=1.0 if weight is None else as_measure(weight, "weight"),
             id=None if name is None else node_key(name),
             words=self.words,
             notes=self.notes,

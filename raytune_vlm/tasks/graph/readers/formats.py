@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from raytune_vlm.data import tables
+from raytune_vlm.data import compression, tables
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint, plug_in
 from raytune_vlm.tasks.graph.cache.store import Stored, store
+from raytune_vlm.tasks.graph.graph import has_decimal_comma
 from raytune_vlm.tasks.graph.readers import edge_list, folders, molecules, ogb_sets, records, splits, sql, tu
 from raytune_vlm.tasks.graph.readers.fields import SPELLINGS, Reader, matching, named, with_graph_fields
 from raytune_vlm.tasks.graph.readers.sets import LazyUnit, Records, stored_units
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
-from raytune_vlm.tasks.sources import check_fields, file_units
+from raytune_vlm.tasks.sources import check_fields, source_units
 
 BY_RECORD = {"smiles": records.read_smiles, "table": records.read_table, "node_link": records.read_node_link}
 BY_FOLDER = {"tu": tu.parse, "ogb": ogb_sets.parse, "edge_list": edge_list.parse}
@@ -50,6 +51,10 @@ def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool
         raise UserError("graph.split_by cannot go with the format ogb, which has splits of its own; see `scheme`")
     if options.negatives > 1 and options.loss != "auc" and source.format not in BY_FOLDER:
         raise UserError(f"graph.negatives is for one large graph, and {source.format} has a graph in each record")
+    if source.dataset and (source.table or source.format in BY_FOLDER):
+        raise UserError(
+            f"{source.path}: `dataset` is for tables with a graph in each record; download it and give `path`"
+        )
     if source.format in BY_FOLDER:
         return stored_units(source, options, cache, _parse_folder(source, options, cache), labelled)
     return _record_units(source, options, cache, labelled)
@@ -81,7 +86,10 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
     columns = [[spelling for name in wanted for spelling in reader.spellings(name)]] if wanted else []
     if source.format == "smiles":
         molecules.rdkit()
-    whole: Iterable[tables.Unit] = sql.table_units(source) if source.table else file_units(source.path, columns)
+    # As stored: a class is its number, and a null keeps an attribute's column in a graph that lacks it.
+    whole: Iterable[tables.Unit] = (
+        sql.table_units(source) if source.table else source_units(source, columns, as_stored=True)
+    )
     key, sides = "", None
     if source.split and source.format == "smiles" and options.split_by == "auto":
         whole = list(whole)
@@ -132,7 +140,7 @@ def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> It
             return error
 
     rows = ((position, convert(record)) for position, record in unit.read())
-    if unit.row_group is not None or not options.labels:  # Parquet's rows all have the same fields
+    if compression.suffix(unit.file) in (".parquet", ".arrow") or not options.labels:  # these have every field
         return rows
     listed = list(rows)
     keys = {key for _, record in listed if isinstance(record, dict) for key in record}
@@ -140,12 +148,21 @@ def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> It
     return [(position, blanks | record if isinstance(record, dict) else record) for position, record in listed]
 
 
+def _has_decimal_commas(unit: tables.Unit, reader: Reader) -> bool:
+    """Whether a spreadsheet's labels have any. Then a point among them may set thousands apart."""
+    if reader.options.objective != "regression" or compression.suffix(unit.file) not in (".csv", ".tsv"):
+        return False
+    rows = (record for _, record in unit.read() if isinstance(record, dict))
+    return any(has_decimal_comma(row.get(name)) for row in rows for name in reader.label_names(row))
+
+
 def _read(
     unit: tables.Unit, source: GraphSource, options: GraphOptions, labelled: bool, sides: Mapping[int, int] | None
 ) -> Records:
     wanted = source.split and splits.split_name(source.split)
+    commas = _has_decimal_commas(unit, Reader(source, options, labelled))
     for position, record in _fields(unit, source, options):
-        reader = Reader(source, options, labelled)
+        reader = Reader(source, options, labelled, decimal_commas=commas)
         split = wanted and _split_of(record, reader, None if sides is None else sides.get(position, 0))
         if wanted and (split or "train") != wanted:
             continue
