@@ -60,8 +60,12 @@ def start_s3(folder):
     server = Service([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], folder / "s3.log")
     wait_until(lambda: answers(f"http://127.0.0.1:{port}"), "S3")
     urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT")).close()
+    return server, s3_variables(port)
+
+
+def s3_variables(port):
     keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "never-in-a-log", "AWS_DEFAULT_REGION": "us-east-1"}
-    return server, {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true", **keys}
+    return {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true", **keys}
 
 
 class Mlflow:

@@ -1,6 +1,6 @@
 """The store of frozen image features: one file per distinct image, in a folder per encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -38,8 +38,11 @@ class FeatureStore:
         except FileNotFoundError:
             raise RunError(f"a feature file is gone; delete {self.folder} and run again to rebuild it") from None
 
-    def covers(self, shard: Shard) -> bool:
-        return not shard.images or storage.exists(self._marker(shard))
+    def uncovered(self, shards: Sequence[Shard]) -> set[str]:
+        """The digests of those whose features are not all here."""
+        shards = [shard for shard in shards if shard.images]
+        stamps = storage.stamps(list(map(self._marker, shards)))
+        return {shard.digest for shard, (size, _) in zip(shards, stamps, strict=True) if size is None}
 
     def mark_covered(self, shard: Shard) -> None:
         storage.write(self._marker(shard), b"")

@@ -125,10 +125,6 @@ def stored_files(shard: Shard) -> list[str]:
     return [_file(shard.uri, part) for part in ("rows", "images")[: 2 if shard.images else 1]]
 
 
-def is_whole(shard: Shard) -> bool:
-    return all(map(storage.exists, stored_files(shard)))
-
-
 def read_rows(uri: str, columns: list[str] | None = None) -> pa.Table:
     with storage.open_file(_file(uri, "rows")) as file:
         return pq.ParquetFile(file).read(columns, use_threads=False)

@@ -4,7 +4,9 @@ The folder is the truth and MLflow follows it. How far a run was delivered is ke
 retry or a resume leaves one run with each metric once.
 """
 
+import itertools
 import os
+import re
 import time
 from importlib import metadata
 from typing import Any
@@ -18,6 +20,7 @@ from raytune_vlm.training.journal import curves, line_order, tracked_lines
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "stopped": "KILLED"}
 _ARTIFACTS = ("recipe.yaml", "result.json", "report.html", "predictions.jsonl", "rejects.jsonl", "best.yaml")
+_KEY_LENGTH = 250
 
 
 def code_version() -> str:
@@ -28,6 +31,13 @@ def code_version() -> str:
         return f"{metadata.version('raytune-vlm')}+{fingerprint(source)[:10]}"
     except metadata.PackageNotFoundError:  # shipped as a job's working directory
         return fingerprint(source)[:10]
+
+
+def mlflow_key(name: str) -> str:
+    """A name that MLflow takes for a parameter or metric. One that had to change ends in a hash, and stays distinct."""
+    clean = "/".join(part if part.strip(".") else "_" for part in re.sub(r"[^\w/.: -]", "_", name).split("/"))
+    clean = re.sub(r"^\.\.", "_", clean)
+    return name if clean == name and len(name) <= _KEY_LENGTH else f"{clean[: _KEY_LENGTH - 7]}-{fingerprint(name)[:6]}"
 
 
 class MlflowSync:
@@ -42,6 +52,7 @@ class MlflowSync:
         self.run_ids: dict[str, str] = {}
         self._delivered: dict[str, int] = {}
         self._client: Any = None
+        self._experiment_name, self._code = settings.experiment, ""
 
     def _connect(self) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the follower retries, without blocking
@@ -52,12 +63,13 @@ class MlflowSync:
         os.makedirs(self._home, exist_ok=True)
         with FileLock(os.path.join(self._home, ".mlflow.lock")):  # two new runs must not both create the tables
             client = MlflowClient(self.uri, self.uri)
-            found = client.get_experiment_by_name(self.settings.experiment)
+            for number in itertools.count(1):  # a deleted experiment keeps its name, and is not ours to restore
+                name = self.settings.experiment + f"-{number}" * (number > 1)
+                if not (found := client.get_experiment_by_name(name)) or found.lifecycle_stage == "active":
+                    break
             artifacts = os.path.join(self._home, "mlartifacts") if self._embedded else None
-            self._experiment = (
-                found.experiment_id if found else client.create_experiment(self.settings.experiment, artifacts)
-            )
-        self._client, self._code = client, code_version()
+            self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts)
+        self._client, self._experiment_name, self._code = client, name, self._code or code_version()
 
     def _open(self, folder: RunFolder, record: dict[str, Any]) -> str:
         from mlflow.entities import Param
@@ -73,7 +85,7 @@ class MlflowSync:
         }
         name = (top and self.settings.name) or storage.name(folder.uri)
         run = found[0] if found else client.create_run(self._experiment, tags=tags, run_name=name)
-        values = flatten_recipe(folder)
+        values = {mlflow_key(key): value for key, value in flatten_recipe(folder).items()}
         params = [Param(key, str(value)[:500]) for key, value in values.items() if key not in run.data.params]
         for start in range(0, len(params), 100):
             client.log_batch(run.info.run_id, params=params[start : start + 100])
@@ -82,11 +94,18 @@ class MlflowSync:
         return run.info.run_id
 
     def sync(self, folder: RunFolder, record: dict[str, Any], result: dict[str, Any] | None) -> None:
+        try:
+            self._sync(folder, record, result)
+        except Exception:  # the experiment or the run may have been deleted, so the next try looks for both again
+            self._client, self._delivered = None, {}
+            raise
+
+    def _sync(self, folder: RunFolder, record: dict[str, Any], result: dict[str, Any] | None) -> None:
         if self._client is None:
             self._connect()
         from mlflow.entities import Metric, RunTag
 
-        if folder.uri not in self.run_ids:
+        if folder.uri not in self._delivered:
             self.run_ids[folder.uri] = self._open(folder, record)
         run_id = self.run_ids[folder.uri]
         lines = tracked_lines(folder.uri, self.settings.every)
@@ -94,7 +113,7 @@ class MlflowSync:
         for start in range(0, len(lines), 50):
             some = lines[start : start + 50]
             metrics = [
-                Metric(name, value, int(line["time"] * 1000), line["step"])
+                Metric(mlflow_key(name), value, int(line["time"] * 1000), line["step"])
                 for line in some
                 for name, value in curves(line).items()
             ]
@@ -107,7 +126,7 @@ class MlflowSync:
         from mlflow.entities import Metric, RunTag
 
         metrics = [
-            Metric(f"{stage}/{name}", value, int(time.time() * 1000), result.get("steps", 0))
+            Metric(mlflow_key(f"{stage}/{name}"), value, int(time.time() * 1000), result.get("steps", 0))
             for stage in ("before", "after", "test")
             for name, value in (result.get(stage) or {}).items()
             if value is not None
@@ -122,7 +141,8 @@ class MlflowSync:
         self._client.set_terminated(run_id, _STATUS[result["status"]])
 
     def where(self) -> dict[str, Any]:
-        return {"uri": without_secrets(self.uri), "run_id": self.run_ids.get(self.output)}
+        moved = {} if self._experiment_name == self.settings.experiment else {"experiment": self._experiment_name}
+        return {"uri": without_secrets(self.uri), "run_id": self.run_ids.get(self.output), **moved}
 
 
 def flatten_recipe(folder: RunFolder) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Turns a source into shards, a unit at a time, reusing every unit that has not changed."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from raytune_vlm.tasks.protocol import TaskReader
 
 _SHARD_IMAGE_BYTES = 1 << 27
 _VERSION = 2  # raise it when manifests change, or when any task would read the same record differently
+
+Entry = dict[str, Any]  # a unit's manifest
 
 
 @dataclass(frozen=True)
@@ -36,19 +38,15 @@ class Reading:
         return storage.join(self.folder, "manifests", f"{self.key}.json")
 
     def is_current(self) -> bool:
-        entry = storage.read_json(self.manifest)
-        return (
-            entry is not None
-            and storage.stamps(list(entry["files"])) == list(entry["files"].values())
-            and all(map(shards.is_whole, self.shards(entry)))
-        )
+        return still_true([(self, storage.read_json(self.manifest))])[0]
 
-    def shards(self, entry: dict[str, Any]) -> list[Shard]:
+    def shards(self, entry: Entry) -> list[Shard]:
         return [Shard(**{**shard, "uri": storage.join(self.folder, shard["uri"])}) for shard in entry["shards"]]
 
+    @storage.looking_ahead()
     def run(self) -> None:
         images = ImageReader(self.source.images or storage.parent(self.unit.file))
-        entry: dict[str, Any] = {"shards": [], "rejects": [], "used": 0, "notes": Counter(), "files": images.seen}
+        entry: Entry = {"shards": [], "rejects": [], "used": 0, "notes": Counter(), "files": images.seen}
         rows: list[Row] = []
         held: dict[str, int] = {}
         unread: list[Unread] = []
@@ -114,10 +112,27 @@ def plan_readings(task: TaskReader, source: Source, cache: str, labelled: bool =
     ]
 
 
-def collect(readings: Iterable[Reading]) -> Manifest:
+def still_true(pairs: Sequence[tuple[Reading, Entry | None]]) -> list[bool]:
+    """For each manifest, whether the files that it was made from are unchanged and its shards are all there."""
+    made = [
+        [f for shard in one.shards(entry) for f in shards.stored_files(shard)] if entry else [] for one, entry in pairs
+    ]
+    now: dict[str, list[int | None]] = {}
+    for files in ([f for _, entry in pairs if entry for f in entry["files"]], [f for some in made for f in some]):
+        now.update(zip(files, storage.stamps(files), strict=True))
+    return [
+        entry is not None
+        and all(now[file] == stamp for file, stamp in entry["files"].items())
+        and all(now[file][0] is not None for file in files)
+        for (_, entry), files in zip(pairs, made, strict=True)
+    ]
+
+
+def collect(readings: Iterable[Reading], known: Mapping[str, Entry] | None = None) -> Manifest:
+    """`known` has the manifests that were read already, by key."""
     manifest, found = Manifest(), []
     for reading in readings:
-        entry = storage.read_json(reading.manifest)
+        entry = (known or {}).get(reading.key) or storage.read_json(reading.manifest)
         found += reading.shards(entry)
         manifest.used += entry["used"]
         manifest.notes.update(entry["notes"])

@@ -1,6 +1,7 @@
 """Trackers follow a run's folder."""
 
 import http.server
+import json
 import threading
 
 import mlflow
@@ -11,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import raytune_vlm
 from raytune_vlm.events import WarningEvent
 from raytune_vlm.reporting import tracking
+from raytune_vlm.reporting.mlflow_sync import mlflow_key
 from raytune_vlm.reporting.settings import TrackingSettings
 from tests.harness import fit
 from tests.oracle import Oracle
@@ -44,6 +46,48 @@ def test_a_server_that_answers_500_gets_a_warning_and_the_backlog_comes_later(re
     assert first == second and client.get_run(first["run_id"]).info.run_name == "named"
     assert client.get_run(first["run_id"]).info.experiment_id == client.get_experiment_by_name("mine").experiment_id
     assert [point.value for point in client.get_metric_history(first["run_id"], "loss")] == run.curve()
+
+
+def test_mlflow_goes_on_after_its_run_or_experiment_is_deleted(recipe, monkeypatch):
+    run, events = fit(recipe), []
+    result = (run.folder / "result.json").read_text()
+    follower = tracking.Follower(TrackingSettings(experiment="mine"), str(run.folder), events.append)
+    client = mlflow.MlflowClient(follower.finish()["uri"])
+    monkeypatch.setattr(tracking.time, "sleep", lambda seconds: None)
+
+    def delivered(state):
+        assert state["delivered"]
+        assert [point.value for point in client.get_metric_history(state["run_id"], "loss")] == run.curve()
+        info = client.get_run(state["run_id"]).info
+        return info.lifecycle_stage, client.get_experiment(info.experiment_id).name, state.get("experiment")
+
+    def resumed(steps):
+        (run.folder / "result.json").write_text(json.dumps(json.loads(result) | {"steps": steps}))
+        return follower.finish()
+
+    client.delete_run(follower.mlflow.where()["run_id"])
+    assert delivered(resumed(7)) == ("active", "mine", None)
+    client.delete_experiment(client.get_experiment_by_name("mine").experiment_id)
+    assert delivered(resumed(8)) == ("active", "mine-2", "mine-2")
+    client.delete_experiment(client.get_experiment_by_name("mine-2").experiment_id)
+    events.clear()
+    assert delivered(deliver(run, events, experiment="mine")) == ("active", "mine-3", "mine-3") and not events
+
+
+def test_mlflow_takes_any_key_and_keeps_them_apart(recipe):
+    names = ["CTRL+C", "CTRL*C", "CTRL_C", "a//b", "a/../b", "/a", "a/", "..a", ".", "a\n", "x" * 300, "x" * 301]
+    run, values = fit(recipe), {name: at for at, name in enumerate(names)}
+    with (run.folder / "recipe.yaml").open("a") as file:
+        file.writelines(f"{json.dumps(name)}: {at}\n" for name, at in values.items())
+    with (run.folder / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"step": 7, "time": 1, "loss": 0, **values}), file=file)
+    (run.folder / "result.json").write_text(json.dumps(run.result | {"after": values}))
+    state = deliver(run)
+    data = mlflow.MlflowClient(state["uri"]).get_run(state["run_id"]).data
+    assert state["delivered"] and data.params["CTRL_C"] == "2" and mlflow_key("CTRL+C").startswith("CTRL_C-")
+    for name, at in values.items():
+        assert int(data.params[key := mlflow_key(name)]) == data.metrics[key] == at
+        assert data.metrics[mlflow_key(f"after/{name}")] == at
 
 
 def test_tensorboard_and_wandb(recipe, tmp_path, monkeypatch):

@@ -61,15 +61,20 @@ def with_features(
         return splits
     precision, seconds, reason = runtime.layout(recipe).precision, 0.0, "each is seen only once"
     store, sets = FeatureStore.of(recipe.data.cache, task.encoder_key(precision)), dict(splits.sets)
-    missing = [shard for shard in worth_encoding(recipe, task, splits, visits) if not store.covers(shard)]
+    lacking = store.uncovered(splits.shards(*visits))
+    missing = [shard for shard in worth_encoding(recipe, task, splits, visits) if shard.digest in lacking]
     if (needed := feature_bytes(missing, precision)) > 0.9 * _free_bytes(store.folder):
         reason = f"they need {needed / 1e9:.1f} GB, which the disk of data.cache lacks"
     elif missing:
         seconds = (build or _on_ray)(runtime, task, precision, store, missing, sink)
         for shard in missing:
             store.mark_covered(shard)
+            lacking.remove(shard.digest)
     for name in visits:
-        sets[name] = [replace(s, features=store.folder) if all(map(store.covers, s.shards)) else s for s in sets[name]]
+        sets[name] = [
+            one if any(shard.digest in lacking for shard in one.shards) else replace(one, features=store.folder)
+            for one in sets[name]
+        ]
         if not all(one.features for one in sets[name]):
             sink(NoteEvent(f"The features of {name} images are not cached: {reason}."))
     return replace(splits, sets={name: tuple(some) for name, some in sets.items()}, encoding_seconds=seconds)

@@ -9,14 +9,15 @@ from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.settings import DataSettings, Source
 from raytune_vlm.data.shards import SampleSet, Shard
-from raytune_vlm.data.split import hold_out
+from raytune_vlm.data.stored_split import stored_hold_out
 from raytune_vlm.data.unread import is_ignored
 from raytune_vlm.errors import UserError
 from raytune_vlm.events import NoteEvent, Sink, WarningEvent
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.recipe import Recipe
+from raytune_vlm.tasks.manifests import current_manifests
 from raytune_vlm.tasks.protocol import Task, TaskReader
-from raytune_vlm.tasks.reading import Manifest, collect, plan_readings, run_here
+from raytune_vlm.tasks.reading import Manifest, Reading, plan_readings, run_here
 from raytune_vlm.training.schedule import make_plan
 from raytune_vlm.training.target_metrics import require_metrics
 
@@ -69,21 +70,22 @@ def read_splits(
     wanted = [name for name in SPLITS if name in names or (name == "train" and (fitting or splitting))]
     sources = [(name, source) for name in wanted for source in getattr(data, name)]
     planned = [plan_readings(task, source, data.cache, labelled or name == "train") for name, source in sources]
-    stale = list({one.key: one for readings in planned for one in readings if not one.is_current()}.values())
-    if len(stale) > without_ray:
+
+    def build(stale: list[Reading]) -> None:
+        if len(stale) <= without_ray:
+            return run_here(stale)
         from raytune_vlm.jobs.ray.datasets import build_shards
 
         build_shards(runtime, stale, sink)
-    else:
-        run_here(stale)
+
     sets: dict[str, list[SampleSet]] = {name: [] for name in SPLITS}
     rejects, faults = [], []
-    for (name, source), manifest in zip(sources, map(collect, planned), strict=True):
+    for (name, source), manifest in zip(sources, current_manifests(planned, build), strict=True):
         sets[name].append(manifest.samples)
         rejects += manifest.rejects
         faults += [*_faults(source, manifest, data.max_rejected, sink), *_unread(source, manifest, task, sink)]
     if splitting and not faults:
-        sets["train"], held = hold_out(sets["train"], data.validation_share, data.split_seed)
+        sets["train"], held = stored_hold_out(sets["train"], data.validation_share, data.split_seed, data.cache)
         sets["validation"] = [one for one in held if one.count]
     if not faults:
         task.fit(sets["train"] if fitting else [], [one for name in SPLITS[fitting:] for one in sets[name]])
