@@ -1,4 +1,4 @@
-"""The format whose records are questions in a table, and the finding of each one's OCR."""
+"""The format whose records are questions in a table."""
 
 import re
 from collections.abc import Iterator
@@ -6,12 +6,14 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data.fields import Fields, printed_texts
-from raytune_vlm.data.images import ImageReader, Picture
+from raytune_vlm.data.harmless import declare_class, declare_origin
+from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.tables import Unit
+from raytune_vlm.data.unread import is_blank
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.tasks.document import ocr
-from raytune_vlm.tasks.document.page import Page, Question, clean, listed, read_page
-from raytune_vlm.tasks.document.records import Document, file_size, parse_file, stem_of
+from raytune_vlm.tasks.document.ocr.files import Finder
+from raytune_vlm.tasks.document.page import Page, Question, clean, listed, paired, read_page
+from raytune_vlm.tasks.document.records import PAGE, Document, load_page, page_number
 from raytune_vlm.tasks.document.settings import DocumentSource
 from raytune_vlm.tasks.sources import check_fields, file_units, header
 
@@ -21,6 +23,9 @@ _DOCVQA = {
     "image": ("image", "image_local_name", "image_path", "image_name"),
     "id": ("id", "questionid", "question_id"),
     "ocr": ("ocr",),
+    "page": PAGE,
+    "words": ("words", "ocr_words", "ocr_tokens", "tokens"),
+    "boxes": ("boxes", "bboxes", "bounding_boxes", "word_boxes", "ocr_boxes", "ocr_bboxes", "bbox"),
 }
 
 
@@ -35,48 +40,54 @@ def docvqa_units(source: DocumentSource, labelled: bool) -> Iterator[Unit]:
     return table_units(source, ["question", "image", *["answers"] * labelled])
 
 
-def ocr_files(image: str) -> list[str]:
-    """The names that the OCR of `a.png` may have: `a.png.tsv` and `a.tsv`, and then the same with `.TSV`."""
-    name = storage.name(image)
-    return [
-        storage.join(storage.parent(image), f"{base}.{end}") for end in ("tsv", "TSV") for base in (name, stem_of(name))
-    ]
+def _texts(value: Any) -> list[Any]:
+    """A list of words, however a table's cell spells it."""
+    if isinstance(value, str) and re.match(r"\s*\[", value):
+        return printed_texts(value) or listed(value)
+    return listed(value)
 
 
-def _inside(folder: str, path: str) -> str:
-    path = path.strip().replace("\\", "/").removeprefix("./")
-    return path if path.startswith("/") or "://" in path else storage.join(folder, path)
+def _may_be_thousandths(page: Page) -> bool:
+    reach = max((n for word in page.words for n in word.box), default=0)
+    return 500 < reach <= 1000 and max(page.width, page.height) > 1200
 
 
-def _find_ocr(fields: Fields, source: DocumentSource, images: ImageReader) -> str | None:
-    """The TSV file that a record names, or else the one at its image's path. Only a source's `ocr` must have one."""
-    if (named := clean(fields.get("ocr"))).lower().endswith(".tsv"):
-        if "\0" in named or "://" in named:
-            raise RecordError("its OCR file must be a path from the source's `ocr` folder")
-        return _inside(source.ocr or images.folder, named)
-    image = fields.get(*_DOCVQA["image"])
-    image = image.get("path") if isinstance(image, dict) else image
-    wanted = []
-    if isinstance(image, str) and not image.startswith("data:"):
-        relative = image.removeprefix(f"{images.folder}/")
-        wanted = ocr_files(_inside(source.ocr or images.folder, relative))
-    found = next((uri for uri in wanted if file_size(uri, images) is not None), None)
-    if source.ocr and not found:
-        raise RecordError(f"there is no OCR file {wanted[1]}" if wanted else "its image has no path to find OCR by")
-    return found
+def _is_text(value: Any) -> bool:
+    """Not a count or a flag."""
+    return not is_blank(value) and not re.fullmatch(r"[\d.]+|true|false", str(value).strip().lower())
 
 
-def table_page(fields: Fields, source: DocumentSource, images: ImageReader) -> tuple[Picture, Page]:
-    picture = images.load(fields.need(*_DOCVQA["image"]))
-    words = fields.get("words")
-    if (isinstance(words, str) and not re.match(r"\s*\[\s*{", words)) or not any(
-        isinstance(word, dict) for word in listed(words)
-    ):
-        fields.values["words"] = None  # some exports have the texts alone under this name
-    page = read_page(fields, picture)
-    if not page.words and (file := _find_ocr(fields, source, images)):
-        parse_file(file, images, lambda text: ocr.add_tesseract(page, text))
-    return picture, page
+def _add_words(fields: Fields, finder: Finder) -> list[tuple[str, Any]]:
+    """From the first of: an OCR file, a result in `ocr`, and two lists. Returns the fields with words that are left."""
+    words, given = fields.get(*_DOCVQA["words"]), fields.get("ocr")
+    if all(isinstance(word, dict) and words is fields.get("words") for word in listed(words)):
+        words = None  # they were read, and have no text
+    left = [words, given]
+    if finder.named(given) or (not finder.by_image() and finder.embedded(given)):
+        left = [words]
+    elif not finder.found and _is_text(words) and fields.has(*_DOCVQA["boxes"]):
+        finder.page.words = paired(_texts(words), fields.get(*_DOCVQA["boxes"]))
+        left = [given] * (given is not words)
+    elif not finder.found and finder.folder:
+        if not (wanted := finder.wanted()):
+            raise RecordError("its image has no path to find OCR by")
+        raise RecordError(f"there is no OCR file {wanted[1]}, nor a .hocr or a .json")
+    names = {id(value): name for name, value in fields.values.items()}
+    return [(names[id(value)], value) for value in left if _is_text(value)]
+
+
+def table_document(name: str, fields: Fields, source: DocumentSource, images: ImageReader) -> Document:
+    picture = load_page(fields, image := fields.need(*_DOCVQA["image"]), images)
+    declare_origin(fields, image)
+    declare_class(fields)
+    page = read_page(fields, picture, with_words=any(isinstance(word, dict) for word in listed(fields.get("words"))))
+    finder = Finder(page, image, lambda: page_number(fields, image), images, source.ocr)
+    fields.metadata("ocr")
+    left = [] if page.words else _add_words(fields, finder)
+    notes = [f"have other OCR, so their `{key}` is left out" for key, _ in left if page.words]
+    if not finder.found and _may_be_thousandths(page):
+        notes.append("have boxes that reach only 1000 on a larger page, and may be thousandths")
+    return Document(name, picture, page, [], finder.notes + notes, [] if page.words else left)
 
 
 def _answers(value: Any) -> list[Any]:
@@ -91,4 +102,6 @@ def read_docvqa(record: Any, source: DocumentSource, images: ImageReader, labell
     answers = list(dict.fromkeys(filter(None, map(clean, _answers(fields.get(*_DOCVQA["answers"]))))))
     official = "id" not in source.fields and clean(fields.get(*_DOCVQA["id"][1:]))
     question = Question(text, answers, official or name or None)
-    return Document(name, *table_page(fields, source, images), [question])
+    if fields.has("image_local_name") or fields.has("operation/reasoning"):  # InfographicVQA
+        fields.metadata("evidence", "image_url")
+    return table_document(name, fields, source, images)._replace(questions=[question])

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields
-from raytune_vlm.data.images import ImageReader, Picture
+from raytune_vlm.data.harmless import declare_class
+from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.tasks.document import databases, ocr
+from raytune_vlm.tasks.document import databases
+from raytune_vlm.tasks.document.ocr import sroie
 from raytune_vlm.tasks.document.page import Page, Question, clean, read_page, read_pairs
-from raytune_vlm.tasks.document.records import Document, file_size, parse_file, stem_of
+from raytune_vlm.tasks.document.records import Document, file_size, load_page, parse_file, stem_of
 from raytune_vlm.tasks.document.settings import DocumentSource
 
 _SROIE_KEYS = ("company", "date", "address", "total")
@@ -58,14 +60,17 @@ def paired_units(source: DocumentSource, *folders: tuple[str, ...]) -> Iterator[
     return tables.inline_units(root, enumerate((pages[stem] for stem in sorted(pages)), 1))
 
 
-def _cream_document(name: str, fields: Fields, picture: Picture) -> Document:
+def _cream_document(name: str, fields: Fields, image: Any, images: ImageReader) -> Document:
+    fields.metadata()
+    declare_class(fields)
+    picture = load_page(fields, image, images)
     return Document(name, picture, read_page(fields, picture), read_pairs(fields))
 
 
 def read_cream(files: _Files, source: DocumentSource, images: ImageReader, labelled: bool) -> Document:
-    picture = images.load(files.need("image"))
+    images.count(image := files.need("image"))  # so that its faults are not told as the other file's
     return parse_file(
-        files.need("meta"), images, lambda text: _cream_document(files.stem, Fields(json.loads(text)), picture)
+        files.need("meta"), images, lambda text: _cream_document(files.stem, Fields(json.loads(text)), image, images)
     )
 
 
@@ -79,16 +84,14 @@ def read_lmdb(number: int, source: DocumentSource, images: ImageReader, labelled
     for database in (meta, pictures):
         file_size(databases.data_file(database), images)
     fields = Fields(databases.unpickle(databases.fetch(meta, str(number))))
-    return _cream_document(
-        str(number), fields, images.load(databases.fetch(pictures, clean(fields.need("image_index"))))
-    )
+    return _cream_document(str(number), fields, databases.fetch(pictures, clean(fields.need("image_index"))), images)
 
 
 def read_sroie(files: _Files, source: DocumentSource, images: ImageReader, labelled: bool) -> Document:
     picture = images.load(files.need("img"))
     page = Page(picture.width, picture.height)
     if "box" in files.uris:
-        parse_file(files.uris["box"], images, lambda text: ocr.add_sroie(page, text))
+        parse_file(files.uris["box"], images, sroie.read).put_on(page)
     values = dict.fromkeys(_SROIE_KEYS)
     if "key" in files.uris or (labelled and source.tasks.keys() <= {"qa", "question"}):
         values = parse_file(files.need("key"), images, lambda text: Fields(json.loads(text)).all())

@@ -5,8 +5,9 @@ from typing import Any
 from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.settings import plug_in
-from raytune_vlm.tasks.document.docvqa import docvqa_units, ocr_files, read_docvqa, table_page, table_units
+from raytune_vlm.tasks.document.docvqa import docvqa_units, read_docvqa, table_document, table_units
 from raytune_vlm.tasks.document.folders import lmdb_units, paired_units, read_cream, read_lmdb, read_sroie
+from raytune_vlm.tasks.document.ocr.files import ocr_files
 from raytune_vlm.tasks.document.page import clean, read_pairs
 from raytune_vlm.tasks.document.records import Document, Format
 from raytune_vlm.tasks.document.settings import DocumentSource
@@ -30,6 +31,6 @@ def find_format(name: str) -> Format:
 
     def read(record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Document:
         fields = Fields(found(Fields(record, source.fields, labelled)))
-        return Document(clean(fields.get("id")), *table_page(fields, source, images), read_pairs(fields))
+        return table_document(clean(fields.get("id")), fields, source, images)._replace(questions=read_pairs(fields))
 
     return Format(lambda source, _: table_units(source, []), read)

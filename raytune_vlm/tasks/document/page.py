@@ -14,6 +14,7 @@ from raytune_vlm.errors import RecordError
 
 MAX_ITEMS = 100_000
 MAX_CHARACTERS = 100_000
+MAX_STRAY = 0.02  # share of a page's boxes that may lie off it
 _MAGIC = b"raytune_vlm page 1\n"  # the number is the format's version
 
 Box = Sequence[float]  # x and y of four corners, clockwise from the top left, in pixels of the upright image
@@ -50,6 +51,21 @@ class Page:
             raise RecordError(f"it has over {MAX_ITEMS:,} words and objects")
         content = _MAGIC + json.dumps(vars(self)).encode()
         return Picture(hashlib.sha256(content).hexdigest()[:32], content, self.width, self.height)
+
+    def strays(self) -> int:
+        """The boxes whose centre is off the page. More than a few are in other units, or of another image."""
+        items = self.words + self.objects
+        off = [
+            text
+            for text, box in items
+            if not (0 <= sum(box[::2]) / 4 <= self.width and 0 <= sum(box[1::2]) / 4 <= self.height)
+        ]
+        if len(off) > MAX_STRAY * len(items):
+            raise RecordError(
+                f"{len(off)} of its {len(items)} boxes are off the {self.width}x{self.height} page, "
+                f"such as that of {off[0]!r:.40}; give them in pixels of the image"
+            )
+        return len(off)
 
     @classmethod
     def unpack(cls, content: bytes) -> "Page":
@@ -109,6 +125,8 @@ def _items(values: Any) -> tuple[list[Item], dict[str, int]]:
     items: list[Item] = []
     places = {}
     for at, fields in enumerate(map(Fields, listed(values))):
+        fields.metadata()
+        fields.metadata("label")  # beside a text, it is the word's class
         if text := clean(fields.need("text", "label")):
             places[as_id(fields.get("id")) or str(at)] = len(items)
             items.append(Item(text, _box(fields.need("bbox", "box"))))
@@ -117,11 +135,31 @@ def _items(values: Any) -> tuple[list[Item], dict[str, int]]:
     return items, places
 
 
-def read_page(fields: Fields, picture: Picture) -> Page:
+def _numbers(value: Any) -> Any:
+    """A table's cell may hold boxes as NumPy prints them, or as tuples."""
+    if not isinstance(value, str):
+        return value
+    return [re.findall(r"[^\s,]+", box) for box in re.findall(r"[\[(]([^\[\]()]+)[\])]", value)]
+
+
+def paired(texts: Sequence[Any], boxes: Any) -> list[Item]:
+    """From a list of words beside a list of their boxes."""
+    boxes = listed(_numbers(boxes))
+    if len(boxes) == 4 * len(texts) and all(isinstance(one, list) and len(one) == 2 for one in boxes):
+        boxes = [boxes[at : at + 4] for at in range(0, len(boxes), 4)]  # a cell's corners
+    if len(boxes) != len(texts):
+        raise RecordError(f"it has {len(texts)} words and {len(boxes)} boxes")
+    return _items([{"text": text, "bbox": box} for text, box in zip(texts, boxes, strict=True)])[0]
+
+
+def read_page(fields: Fields, picture: Picture, with_words: bool = True) -> Page:
     """From the fields of a Cream record, none of which is required."""
-    words, places = _items(fields.get("words"))
+    words, places = _items(fields.get("words") if with_words else None)
 
     def groups(name: str) -> list[list[int]]:
+        """Any other kind of `lines` or `paragraphs` stays unread."""
+        if not words or not any(isinstance(group, dict) for group in listed(fields.values.get(name))):
+            return []
         members = [
             map(as_id, listed(group.get("ids"))) for group in listed(fields.get(name)) if isinstance(group, dict)
         ]

@@ -54,7 +54,7 @@ class Mix(Settings):
 
 class DocumentSource(Mix, Source):
     ocr: Annotated[Location | None, PATH] = None
-    """For `docvqa`: the folder of Tesseract's TSV files, laid out as the images are. Default: beside the images."""
+    """For `docvqa`: the folder of OCR files, laid out as the images are. Default: beside the images."""
     fields: dict[str, str] = {}
     """For `docvqa`: your name for a field, such as `{question: query}`."""
 

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from raytune_vlm import storage
-from raytune_vlm.data.images import ImageReader, Picture
+from raytune_vlm.data.images import ImageReader, Picture, split_page
 from raytune_vlm.data.shards import Row, number
 from raytune_vlm.data.tables import Unit
+from raytune_vlm.data.unread import leave
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.lm import tokens
 from raytune_vlm.models.files import find_model
@@ -27,7 +28,7 @@ from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, 
 from raytune_vlm.tasks.protocol import Direction, Sample, Task
 from raytune_vlm.tasks.view import Figure, Piece, View
 
-_READER_VERSION = 1  # raise it when the same record would give other rows
+_READER_VERSION = 2  # raise it when the same record would give other rows
 _KINDS = {
     "cream": "raytune_vlm.tasks.document.cream_task:CreamTask",
     "stock": "raytune_vlm.tasks.document.stock_task:StockTask",
@@ -97,13 +98,16 @@ class DocumentTask(Task):
         return find_format(source.format).units(source, labelled)
 
     def read(self, record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
-        name, picture, page, asked = find_format(source.format).read(record, source, images, labelled)
+        name, picture, page, asked, told, unplaced = find_format(source.format).read(record, source, images, labelled)
+        for key, value in unplaced if self.shows_words else ():
+            leave(key, value)
         if not self.options.objects:
             page.objects = []
         asked = asked if source.tasks.keys() & {"qa", "question"} else []
         questions: list[Question | None] = [question for question in asked if question.answers or not labelled]
         packed, mix = page.packed(), source.model_dump_json(include=set(Mix.model_fields), exclude_defaults=True)
-        notes = {
+        notes = dict.fromkeys(told, True) | {
+            "have a box that is off the page": bool(page.strays()),
             "have no OCR words": self.shows_words and not page.words,
             "may be `highlighted` on an image that is not shown": "highlighted" in source.tasks
             and not self.shows_pixels,
@@ -140,9 +144,13 @@ class DocumentTask(Task):
     def question(self, prompt: str, images: Sequence[str], like: DocumentSource | None) -> tuple[dict[str, Any], str]:
         if len(images) != 1:
             raise UserError("a question is about one page: give one --image")
-        beside = ocr_files(images[0])
+        file, page = split_page(images[0])
+        beside = ocr_files(file, page or 1)
         if self.shows_words and not any(map(storage.exists, beside)):
-            raise UserError(f"the model reads OCR: put Tesseract's TSV at {beside[1]}, or an empty file for no words")
+            raise UserError(
+                f"the model reads OCR: put Tesseract's TSV at {beside[1]}, a .hocr or .json of that name, "
+                "or an empty file for no words"
+            )
         return {"question": prompt, "image": images[0]}, "docvqa"
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,19 +14,21 @@ _BOX_COLUMNS = sorted({column for columns in grounding.BOX_COLUMNS.values() for 
 _FINDING, _ACTING = ["task"], ["action_space"]
 FORMATS = {
     "showui": Format(grounding.read_showui, ["img_url", "element"], [*_FINDING, "turns"]),
-    "screenspot": Format(grounding.read_screenspot, ["img_url", "task", "bbox", "data_type"], _FINDING),
+    "screenspot": Format(grounding.read_screenspot, ["img_url", "task", "bbox", "data_type", "img_size"], _FINDING),
     "table": Format(
-        grounding.read_table, ["image", "instruction", "box", "episode", *_BOX_COLUMNS], [*_FINDING, "box", "units"]
+        grounding.read_table,
+        ["image", "instruction", "box", "point", "img_size", "episode", *_BOX_COLUMNS],
+        [*_FINDING, "box", "units"],
     ),
     "screenagent": Format(screenagent.read_click, [], _FINDING),
     "screenagent-steps": Format(screenagent.read_step, [], _ACTING),
     "guiact": Format(navigation.read_guiact, ["img_url", "task"], _ACTING),
-    "mind2web": Format(navigation.read_mind2web, ["img_url", "task"], _ACTING),
+    "mind2web": Format(navigation.read_mind2web, ["img_url", "task", "img_size"], _ACTING),
     "aitw": Format(navigation.read_aitw, ["img_url", "task"], _ACTING),
     "miniwob": Format(navigation.read_miniwob, ["img_url", "task"], _ACTING),
     "steps": Format(
         navigation.read_steps,
-        ["image", "task", "action", "value", "position", "history", "episode"],
+        ["image", "task", "action", "value", "position", "x", "y", "img_size", "history", "episode"],
         [*_ACTING, "units"],
     ),
 }

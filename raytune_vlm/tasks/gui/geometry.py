@@ -56,16 +56,28 @@ def corners(numbers: Sequence[float], order: str) -> Place:
     return [a, b, c, d] if order in ("xyxy", "yxyx") else [a, b, a + c, b + d]
 
 
-def on_screen(numbers: Sequence[float], span: Size) -> Place:
+def is_near(a: Sequence[float], b: Sequence[float], span: Size) -> bool:
+    """Whether two points of the inner frame differ only by rounding: to whole units, or to two decimals."""
+    return all(abs(a[at] - b[at]) <= (1 / span[at] if span[at] > 1 else 0.01) + 1e-9 for at in (0, 1))
+
+
+def on_screen(numbers: Sequence[float], span: Size, order: str = "xyxy") -> Place:
     """A point or a box in the inner frame. A box may overhang the screen, as long as its centre is on it."""
+    is_box = len(numbers) == 4
+    if min(span) > 1 and 0 < max(numbers) <= 1.05 and (is_box or any(value % 1 for value in numbers)):
+        raise RecordError(f"{list(numbers)} looks like fractions of the screen, not like {span[0]:g}ths of its width")
+    numbers = corners(numbers, order) if is_box else numbers[::-1] if order.startswith("y") else numbers
     place = divided(numbers, span)
     if place[0] > place[-2] or place[1] > place[-1]:
         raise RecordError(f"the box with corners {list(numbers)} is inside out; check the order of its numbers")
     if not inside(centre(place), (0, 0, 1, 1)):
         raise RecordError(f"{list(numbers)} is off a screen of {span[0]:g} by {span[1]:g}; check its units and order")
-    if min(span) > 1 and max(numbers) <= 1 and any(value % 1 for value in numbers):
-        raise RecordError(f"{list(numbers)} looks like fractions of the screen, not like {span[0]:g}ths of its width")
     return clipped(place)
+
+
+def require_area(box: Sequence[float] | None) -> None:
+    if box and (box[0] >= box[2] or box[1] >= box[3]):
+        raise RecordError("the box has no area")
 
 
 @dataclass(frozen=True)

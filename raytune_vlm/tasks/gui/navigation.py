@@ -5,10 +5,25 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data.fields import Fields, as_list, as_text
+from raytune_vlm.data.harmless import declare_class
+from raytune_vlm.data.unread import is_blank
 from raytune_vlm.errors import RecordError
+from raytune_vlm.tasks.gui import leftovers
 from raytune_vlm.tasks.gui.geometry import Place, Size, centre, clipped, corners, divided, on_screen, span_of
 from raytune_vlm.tasks.gui.grounding import IMAGE
-from raytune_vlm.tasks.gui.records import Action, Context, Move, Past, declared_size, numbers, with_suffix
+from raytune_vlm.tasks.gui.records import (
+    Action,
+    Context,
+    Move,
+    Past,
+    declared_size,
+    in_columns,
+    numbers,
+    published,
+    screenshot,
+    size_in,
+    with_suffix,
+)
 from raytune_vlm.tasks.gui.settings import GuiSource
 
 _WITHOUT_VALUE = ("CLICK", "HOVER", "TAP", "SELECT_TEXT", "SWIPE", "ENTER")
@@ -20,7 +35,7 @@ def _value(value: Any) -> str | None:
 
 
 def _position(value: Any, span: Size = (1, 1)) -> Place | None:
-    if value is None or value == [] or value == "":
+    if is_blank(value):
         return None
     found = numbers(value, "position", 2, 4)
     return [number for at in range(0, len(found), 2) for number in on_screen(found[at : at + 2], span)]
@@ -33,12 +48,12 @@ def _answered(fields: Fields, name: str) -> bool:
 def _several(value: Any) -> list[Fields]:
     if not (actions := as_list(value)):
         raise RecordError("a step has no action")
-    return [Fields(action) for action in actions]
+    return [published(action) for action in actions]
 
 
 def _first_screen(fields: Fields) -> str:
     """Names an episode in the formats that do not."""
-    first = next(map(Fields, as_list(fields.get("step_history"))), fields)
+    first = next(map(published, as_list(fields.get("step_history"))), fields)
     return as_text(first.get("img_url"))
 
 
@@ -55,10 +70,12 @@ def _guiact_action(action: Fields) -> Action:
 
 
 def read_guiact(fields: Fields, context: Context) -> Move:
+    fields.metadata()
+
     def actions(step: Fields) -> list[Action]:
         return list(map(_guiact_action, _several(step.get("step")) if step.has("step") else [step]))
 
-    earlier = map(Fields, context.recent(fields.get("step_history")))
+    earlier = map(published, context.recent(fields.get("step_history")))
     history = [Past(with_suffix(step.get("img_url"), ".png"), actions(step)) for step in earlier]
     space = guiact_space(context.source) or ("phone" if isinstance(fields.get("step"), dict) else "web")
     image = context.images.load(with_suffix(fields.need("img_url"), ".png"))
@@ -67,27 +84,26 @@ def read_guiact(fields: Fields, context: Context) -> Move:
 
 
 def _mind2web_box(step: Any) -> Place:
-    edges = Fields(Fields(step).need("bbox"))
-    return corners(numbers([edges.need(name) for name in ("x", "y", "width", "height")], "bbox", 4), "xywh")
+    edges = published(published(step).need("bbox"))
+    return numbers([edges.need(name) for name in ("x", "y", "width", "height")], "bbox", 4)
 
 
 def _mind2web_action(step: Any, summary: Any, size: Size) -> Action:
     """A click's value is its element's label, which `step_repr` holds as in `[button] Search -> CLICK`."""
-    if min(size) <= 0:
-        raise RecordError(f"a step's img_size is {size}")
-    operation = Fields(Fields(step).need("operation"))
+    operation = published(published(step).need("operation"))
     name, label = operation.text("op").strip().upper(), re.search(r"\](.*)->", as_text(summary), re.DOTALL)
     value = as_text(operation.get("value")) if name != "CLICK" else label[1].strip() if label else None
-    return Action(name, value, centre(clipped(divided(_mind2web_box(step), size))))
+    return Action(name, value, centre(clipped(divided(corners(_mind2web_box(step), "xywh"), size))))
 
 
 def read_mind2web(fields: Fields, context: Context) -> Move:
+    fields.metadata()
     image, episode = context.images.load(fields.need("img_url")), fields.text("annot_id")
     size, history = declared_size(fields, image), []
     steps, summaries = context.recent(fields.get("step_history")), context.recent(fields.get("repr_history"))
     for at, entry in enumerate(steps):
-        if (record := Fields(entry)).has("step"):
-            own = numbers(record.get("img_size") or size, "img_size", 2)
+        if (record := published(entry)).has("step"):
+            own = size_in(record.get("img_size") or size)
             action = _mind2web_action(record.get("step"), record.get("step_repr"), own)
             history.append(Past(record.get("img_url"), [action]))
         elif len(summaries) == len(steps):
@@ -97,7 +113,7 @@ def read_mind2web(fields: Fields, context: Context) -> Move:
             raise RecordError("its step_history and repr_history differ in length")
     move = Move(image, fields.text("task"), "mind2web", [], history, episode)
     if _answered(fields, "step"):
-        box = on_screen(_mind2web_box(fields.need("step")), size)
+        box = on_screen(_mind2web_box(fields.need("step")), size, "xywh")
         action = _mind2web_action(fields.need("step"), fields.get("step_repr"), size)
         part = as_text(fields.get("split")).strip().lower()
         move.actions, move.about = [action], {"benchmark": "mind2web", "part": part, "episode": episode, "box": box}
@@ -106,7 +122,7 @@ def read_mind2web(fields: Fields, context: Context) -> Move:
 
 def _aitw_action(step: Fields) -> tuple[Action, dict[str, Any]]:
     """The action to write, and the gesture as it was recorded."""
-    step = Fields(step.get("step")) if step.has("step") and not step.has("action_type_text") else step
+    step = published(step.get("step")) if step.has("step") and not step.has("action_type_text") else step
     name = step.text("action_type_text").strip().upper()
     if name != "CLICK":
         return Action(name, as_text(step.get("type_text")) if name == "TYPE" else None), {}
@@ -115,7 +131,8 @@ def _aitw_action(step: Fields) -> tuple[Action, dict[str, Any]]:
 
 
 def read_aitw(fields: Fields, context: Context) -> Move:
-    earlier = map(Fields, context.recent(fields.get("step_history")))
+    fields.metadata()
+    earlier = map(published, context.recent(fields.get("step_history")))
     history = [Past(with_suffix(one.get("img_filename", "img_url"), ".png"), [_aitw_action(one)[0]]) for one in earlier]
     image = context.images.load(with_suffix(fields.need("img_url"), ".png"))
     move = Move(image, fields.text("task"), "aitw", [], history, as_text(fields.get("ep_id")))
@@ -136,7 +153,8 @@ def _miniwob_action(step: Fields) -> tuple[Action, dict[str, Any]]:
 
 
 def read_miniwob(fields: Fields, context: Context) -> Move:
-    earlier = map(Fields, context.recent(fields.get("step_history")))
+    fields.metadata()
+    earlier = map(published, context.recent(fields.get("step_history")))
     history = [Past(step.get("img_url"), [_miniwob_action(step)[0]]) for step in earlier]
     move = Move(
         context.images.load(fields.need("img_url")), fields.text("task"), "miniwob", [], history, _first_screen(fields)
@@ -147,16 +165,23 @@ def read_miniwob(fields: Fields, context: Context) -> Move:
     return move
 
 
+def _plain_action(step: Fields, span: Size, units: str | None, path: str) -> Action:
+    columns = ("x", "y") if is_blank(position := step.get("position")) and step.has("x") and step.has("y") else ()
+    if not all(map(is_blank, cells := in_columns(step, columns, units))):
+        position = cells
+    action = Action(step.text("action").strip().upper(), _value(step.get("value")), _position(position, span))
+    leftovers.of_step(step, action, path, *columns)
+    return action
+
+
 def read_steps(fields: Fields, context: Context) -> Move:
     """Our plain form: `action`, `value` and `position`, in the record and in each entry of its `history`."""
-    image = context.images.load(fields.need(*IMAGE))
-    span = span_of(context.source.units or "relative", (image.width, image.height))
-
-    def action(step: Fields) -> list[Action]:
-        position = _position(step.get("position"), span)
-        return [Action(step.text("action").strip().upper(), _value(step.get("value")), position)]
-
-    earlier = (Fields(step, context.source.fields) for step in context.recent(fields.get("history")))
-    history = [Past(step.get(*IMAGE), action(step)) for step in earlier]
-    space, answer = as_text(fields.get("action_space")) or "web", action(fields) if _answered(fields, "action") else []
+    image, units, history = screenshot(fields, context, IMAGE), context.source.units, []
+    span = span_of(units or "relative", declared_size(fields, image) if units == "pixels" else ())
+    for step in (Fields(entry, context.source.fields) for entry in context.recent(fields.get("history"))):
+        declare_class(step)
+        own = size_in(step.get("img_size")) if units == "pixels" and step.get("img_size") else span
+        history.append(Past(step.get(*IMAGE), [_plain_action(step, own, units, "history.")]))
+    answer = [_plain_action(fields, span, units, "")] if _answered(fields, "action") else []
+    space = as_text(fields.get("action_space")) or "web"
     return Move(image, fields.text("task"), space, answer, history, as_text(fields.get("episode")))

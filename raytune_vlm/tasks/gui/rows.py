@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,11 +13,13 @@ import pyarrow as pa
 
 from raytune_vlm.data.images import Picture, decode
 from raytune_vlm.data.shards import Row
-from raytune_vlm.errors import RecordError
+from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.lm.tokens import Tokeniser, TooLong
 from raytune_vlm.settings import suggest
 from raytune_vlm.tasks.gui import uigraph
-from raytune_vlm.tasks.gui.records import Context, Move, Screen
+from raytune_vlm.tasks.gui.actions import fault
+from raytune_vlm.tasks.gui.geometry import require_area
+from raytune_vlm.tasks.gui.records import Context, Element, Move, Screen
 from raytune_vlm.tasks.gui.views import Viewer
 
 # `example` and `reference` are JSON. Where tokens are selected, `components` holds each image's UI graph.
@@ -34,6 +37,12 @@ def stored_graphs(row: Any) -> list[np.ndarray]:
     return [np.frombuffer(base64.b64decode(text), "<i4") for text in row["components"]]
 
 
+def _left_out(reason: str) -> str:
+    """The note about an element. Without the element's own values, those of one kind are counted together."""
+    kind = re.sub(r"\[.*\]", "[…]", re.sub(r", (not|only:) .*", "", reason, flags=re.DOTALL))
+    return f"left out, as unusable elements: {kind}"
+
+
 @dataclass(frozen=True)
 class RowMaker:
     viewer: Viewer
@@ -41,20 +50,33 @@ class RowMaker:
     encoded_bytes: Callable[[Sequence[tuple[int, int]]], list[int]]
 
     def of_screen(self, screen: Screen) -> list[Row]:
-        """A row for each element or, for conversations, one for them all."""
-        rows, source = [], self.context.source
-        for elements in [screen.elements] if source.turns > 1 else [[element] for element in screen.elements]:
-            example = {
-                "elements": list(map(asdict, elements)),
-                "turns": source.turns,
-                "grounding": screen.task or source.task,
-            }
-            task = self.viewer.usual_task(example)
-            if elements[0].box is None and not task.startswith("text"):
-                raise RecordError(f"it has no box, and {task} asks about one")
-            reference = {"task": task, "query": elements[0].instruction, "box": elements[0].box, **screen.about}
-            rows.append(self._row(example, [screen.image], reference))
-        return rows
+        """A row for each usable element or, for conversations, one for them all."""
+        rows, usable, errors, talks = [], [], [], self.context.source.turns > 1
+        for element in screen.elements:
+            try:
+                require_area(element.box)
+                rows += [] if talks else [self._finding(screen, [element])]
+                usable.append(element)
+            except RecordError as error:
+                errors.append(error)
+        if not usable:
+            raise errors[0] if errors else EmptyRecord("it has no elements")
+        first, *rest = rows or [self._finding(screen, usable)]
+        reasons = ["it is over gui.max_length" if isinstance(error, TooLong) else str(error) for error in errors]
+        return [replace(first, notes=list(map(_left_out, screen.dropped + reasons))), *rest]
+
+    def _finding(self, screen: Screen, elements: list[Element]) -> Row:
+        source = self.context.source
+        example = {
+            "elements": list(map(asdict, elements)),
+            "turns": source.turns,
+            "grounding": screen.task or source.task,
+        }
+        task = self.viewer.usual_task(example)
+        if elements[0].box is None and not task.startswith("text"):
+            raise RecordError(f"it has no box, and {task} asks about one")
+        reference = {"task": task, "query": elements[0].instruction, "box": elements[0].box, **screen.about}
+        return self._row(example, [screen.image], reference)
 
     def of_move(self, move: Move) -> list[Row]:
         options = self.viewer.options
@@ -64,12 +86,12 @@ class RowMaker:
         names = [action.name for action in move.actions]
         if unknown := [name for name in names if name not in spaces[space]]:
             raise RecordError(f"'{unknown[0]}' is not in the action space '{space}'; see gui.prompts.action_spaces")
+        notes = self._check(move, spaces[space])
         shown = [self.context.images.load(past.image) for past in move.history if "v" in options.history.mode]
         value = move.actions[0].value if move.actions else None
         reference = {"task": "navigation", "query": move.task, "actions": names, "value": value, **move.about}
         example: dict[str, Any] = {"task": move.task, "space": space, "actions": list(map(asdict, move.actions))}
-        strange = any(action.name not in spaces[space] for past in move.history for action in past.actions)
-        dropped, notes = 0, ["have an earlier action that is not in the action space"] * strange
+        dropped = 0
         while True:
             example["history"] = [list(map(asdict, past.actions)) for past in move.history[dropped:]]
             try:
@@ -78,6 +100,20 @@ class RowMaker:
             except TooLong:
                 if options.overlong == "reject" or (dropped := dropped + 1) > len(move.history):
                     raise
+
+    def _check(self, move: Move, uses: dict[str, str]) -> list[str]:
+        """Rejects a faulty action that would be learned, and gives the notes about those that are only shown."""
+        require_area(move.about.get("box"))
+        for action in move.actions:
+            if why := fault(action, uses[action.name]):
+                raise RecordError(why)
+        history, earlier = self.viewer.options.history, [action for past in move.history for action in past.actions]
+        faults = {why for one in earlier if one.name in uses and (why := fault(one, uses[one.name]))}
+        if faults and history.supervised:
+            raise RecordError(f"an earlier {min(faults)}")
+        strange = any(action.name not in uses for action in earlier)
+        notes = [f"show a faulty earlier action: {why}" for why in sorted(faults) if "t" in history.mode]
+        return notes + ["have an earlier action that is not in the action space"] * strange
 
     def _row(self, example: dict[str, Any], pictures: list[Picture], reference: dict[str, Any]) -> Row:
         viewer, selection = self.viewer, self.viewer.options.selection

@@ -10,7 +10,7 @@ from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.tasks.gui.geometry import Place, Size, on_screen
-from raytune_vlm.tasks.gui.records import Action, Context, Element, Move, Past, Screen, numbers
+from raytune_vlm.tasks.gui.records import Action, Context, Element, Move, Past, Screen, numbers, published
 
 _KEPT = ("task_prompt", "current_task", "status", "actions", "saved_image_name")
 _VALUES = ("keyboard_text", "keyboard_key", "keyboard_input", "scroll_repeat", "wait_time")
@@ -51,7 +51,7 @@ def step_units(files: Sequence[str], history: int) -> Iterator[tables.Unit]:
 
 def _pixels(position: Any) -> list[float]:
     """It calls x `width` and y `height`."""
-    return numbers([Fields(position).need(name) for name in ("width", "height")], "position", 2)
+    return numbers([published(position).need(name) for name in ("width", "height")], "position", 2)
 
 
 def _point(action: Fields, size: Size) -> Place | None:
@@ -62,20 +62,22 @@ def _area(actions: Sequence[Fields], size: Size) -> tuple[Place, Place | None] |
     """The first clickable area of a step, and where it was clicked."""
     for action in actions:
         if area := action.get("clickable_area"):
-            ends = [_pixels(Fields(area).need(f"{end}_position")) for end in ("upper_left", "lower_right")]
+            ends = [_pixels(published(area).need(f"{end}_position")) for end in ("upper_left", "lower_right")]
             return on_screen([*ends[0], *ends[1]], size), _point(action, size)
     return None
 
 
 def read_click(fields: Fields, context: Context) -> Screen:
+    fields.metadata()
     image = context.images.load(fields.need("image"))
-    area = _area([Fields(action) for action in as_list(fields.get("actions"))], (image.width, image.height))
+    area = _area([published(action) for action in as_list(fields.get("actions"))], (image.width, image.height))
     if area is None:
         raise EmptyRecord(f"{fields.get('id')} has no clickable area")
     return Screen(image, [Element(fields.text("current_task"), *area)], fields.text("episode"))
 
 
 def read_step(fields: Fields, context: Context) -> Move:
+    fields.metadata()
     image = context.images.load(fields.need("image"))
     size = image.width, image.height
 
@@ -85,9 +87,10 @@ def read_step(fields: Fields, context: Context) -> Move:
         button = as_text(one.get("mouse_button")).replace("left", "")
         return Action(name, as_text(one.get(*_VALUES)).replace("\n", "+") or button or None, _point(one, size))
 
-    own = [Fields(one) for one in as_list(fields.get("actions"))]
+    own = [published(one) for one in as_list(fields.get("actions"))]
     history = [
-        Past(step["image"], [action(Fields(one)) for one in as_list(step["actions"])]) for step in fields.get("history")
+        Past(step["image"], [action(published(one)) for one in as_list(step["actions"])])
+        for step in fields.get("history")
     ]
     area = _area(own[:1], size)
     about = {"box": area[0]} if area else {}

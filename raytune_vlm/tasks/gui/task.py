@@ -29,7 +29,7 @@ from raytune_vlm.tasks.view import View
 if TYPE_CHECKING:
     from raytune_vlm.lm.model import LanguageModel
 
-_READER_VERSION = 1  # raise it when the same record would give another row
+_READER_VERSION = 2  # raise it when the same record would give another row
 _FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
 
 
