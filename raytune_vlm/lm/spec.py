@@ -10,7 +10,8 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
-from raytune_vlm.models.families import family_of, why_not_packable
+from raytune_vlm.models.decoders import why_not_packable
+from raytune_vlm.models.families import family_of
 from raytune_vlm.models.families.generic import Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
 from raytune_vlm.models.footprint import Activations, in_decoder_layer

@@ -74,9 +74,9 @@ class LanguageTask(Task):
         return self.lm.collate([Sample(row, (), lambda key: b"")], budget=2)[0].as_filler()
 
     def load(self, placement: Placement) -> "LanguageModel":
-        from raytune_vlm.lm import model, packed
+        from raytune_vlm.lm import generic, packed
 
-        return (model.GenericModel if self.lm.why_not_packed else packed.PackedModel)(self.lm, placement)
+        return (generic.GenericModel if self.lm.why_not_packed else packed.PackedModel)(self.lm, placement)
 
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.language_model import LanguageTaskModel
