@@ -27,6 +27,8 @@ def source_of(path: str, name: str) -> dict[str, Any]:
     formatting, tags, folder = entry.get("formatting", "alpaca"), entry.get("tags") or {}, storage.parent(file)
     given = {key: column for key, column in (entry.get("columns") or {}).items() if column}
     known = {"file_name", "formatting", "columns", "tags", "ranking", "ms_hub_url", "om_hub_url"}
+    on_hub = {"dataset": entry.get("hf_hub_url"), "config": entry.get("subset"), "split": entry.get("split", "train")}
+    known |= {"hf_hub_url", "subset", "split"} if on_hub["dataset"] else set()
     unknown = (entry.keys() - known) | (given.keys() - _COLUMNS.get(formatting, {}).keys())
     unknown |= tags.keys() - {f"{tag}_tag" for tag in ("role", "content", *_ROLES)}
     refusals = {
@@ -36,13 +38,13 @@ def source_of(path: str, name: str) -> dict[str, Any]:
         f"has the formatting '{formatting}', which is not offered": formatting not in _COLUMNS,
         "is plain text for pre-training, without answers": given.keys() == {"prompt"} and given["prompt"] == "text",
         f"has `{min(unknown, default='')}`, which is not offered": unknown,
-        "names no file": "file_name" not in entry,
+        "names no file, and no data set on the Hugging Face hub": not entry.keys() & {"file_name", "hf_hub_url"},
     }
     for reason in (reason for reason, applies in refusals.items() if applies):
         raise ValueError(f"the entry '{name}' {reason}")
     fields = {_COLUMNS[formatting][key]: column for key, column in given.items()}
     return {
-        "path": storage.join(folder, entry["file_name"]),
+        **(on_hub if on_hub["dataset"] else {"path": storage.join(folder, entry["file_name"])}),
         "format": formatting.replace("openai", "messages"),
         "images": folder if given.keys() & {"images", "videos"} else None,
         "fields": fields | {key: tags[f"{key}_tag"] for key in ("role", "content") if f"{key}_tag" in tags},

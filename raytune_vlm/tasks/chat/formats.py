@@ -15,7 +15,7 @@ from raytune_vlm.tasks.chat.media import place_media
 from raytune_vlm.tasks.chat.reviews import paper_units, read_paper
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.chat.turns import read_turns
-from raytune_vlm.tasks.sources import check_fields, file_units, header
+from raytune_vlm.tasks.sources import check_fields, header, source_units
 
 SYSTEM = ("system", "system_message", "system_prompt")
 _SAID = {"content", "value", "tool_calls"}
@@ -144,7 +144,7 @@ def units(source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
     answer = [list(form.answer)] if labelled and form.answer and not source.answer else []
     if source.format == "openreview":
         return paper_units(tables.find_files(source.path), header(inputs + answer, source.fields))
-    return file_units(source.path, header(inputs + answer, source.fields))
+    return source_units(source, header(inputs + answer, source.fields))
 
 
 def conversations(fields: Fields, source: ChatSource) -> Iterator[Conversation]:

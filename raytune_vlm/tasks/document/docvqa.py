@@ -15,7 +15,7 @@ from raytune_vlm.tasks.document.ocr.files import Finder
 from raytune_vlm.tasks.document.page import Page, Question, clean, listed, paired, read_page
 from raytune_vlm.tasks.document.records import PAGE, Document, load_page, page_number
 from raytune_vlm.tasks.document.settings import DocumentSource
-from raytune_vlm.tasks.sources import check_fields, file_units, header
+from raytune_vlm.tasks.sources import check_fields, header, source_units
 
 _DOCVQA = {
     "question": ("question",),
@@ -32,7 +32,7 @@ _DOCVQA = {
 def table_units(source: DocumentSource, needed: list[str]) -> Iterator[Unit]:
     if source.ocr and not storage.is_folder(source.ocr):
         raise UserError(f"ocr: there is no folder {source.ocr}")
-    return file_units(source.path, header((_DOCVQA[name] for name in needed), source.fields))
+    return source_units(source, header((_DOCVQA[name] for name in needed), source.fields))
 
 
 def docvqa_units(source: DocumentSource, labelled: bool) -> Iterator[Unit]:

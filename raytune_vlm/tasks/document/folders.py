@@ -35,6 +35,8 @@ class _Files(NamedTuple):
 def _root(source: DocumentSource) -> str:
     if source.images or source.ocr or source.fields:
         raise UserError(f"{source.path}: the format '{source.format}' has its own layout: no images, ocr or fields")
+    if source.dataset:
+        raise UserError(f"{source.path}: the format '{source.format}' reads a folder; download the data set")
     return storage.join(source.path, source.split) if source.split else source.path
 
 

@@ -8,7 +8,7 @@ from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.gui import grounding, navigation, screenagent
 from raytune_vlm.tasks.gui.records import Format
 from raytune_vlm.tasks.gui.settings import GuiSource
-from raytune_vlm.tasks.sources import check_fields, file_units, header
+from raytune_vlm.tasks.sources import check_fields, header, source_units
 
 _BOX_COLUMNS = sorted({column for columns in grounding.BOX_COLUMNS.values() for column in columns})
 _FINDING, _ACTING = ["task"], ["action_space"]
@@ -66,4 +66,4 @@ def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Un
         return screenagent.step_units(
             tables.find_files(source.path), history if form.read is screenagent.read_step else 0
         )
-    return file_units(source.path, header(_HEADERS.get(source.format, []), source.fields))
+    return source_units(source, header(_HEADERS.get(source.format, []), source.fields))
