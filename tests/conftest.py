@@ -70,7 +70,7 @@ def recipe_for(home, model):
         return tiny.write_chats(home / ("pictures" if images else "text"), name, count, images)
 
     def make(kind="smolvlm"):
-        images = kind not in ("llama", "gpt2")
+        images = "vision_config" in (text := Path(model(kind), "config.json").read_text()) or "phi3_v" in text
         return {
             "model": {"name": model(kind)},
             "lora": {"rank": 4, "alpha": 8},

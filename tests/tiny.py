@@ -1,5 +1,6 @@
 """Tiny models with random weights, and data for them."""
 
+import importlib
 import json
 import random
 
@@ -176,8 +177,10 @@ def gemma3():
 
 
 def save_model(kind, folder):
+    """`kind` names a function here, or one in another module of tests, as `module.function`."""
     torch.manual_seed(0)
-    for part in globals()[kind]():
+    module, _, name = kind.rpartition(".")
+    for part in getattr(importlib.import_module(f"tests.{module or 'tiny'}"), name)():
         part.save_pretrained(folder)
     return str(folder)
 
