@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from raytune_vlm.data.batches import Arrays
+from raytune_vlm.data.batches import Arrays, Batch, Sample
+from raytune_vlm.data.images import decode
 from raytune_vlm.errors import RecordError
+from raytune_vlm.lm.collate import Collator
 
 PER_TOKEN, PER_IMAGE = "token.", "image."  # prefixes of a batch's arrays that go to the model as they are
 
@@ -51,6 +53,15 @@ class ProcessorInputs:
             (PER_TOKEN if name in by_token else PER_IMAGE) + name: value[:, origin] if name in by_token else value
             for name, value in made.items()
         }
+
+    def collate(self, collator: Collator, samples: Sequence[Sample], budget: int) -> list[Batch]:
+        batches = collator(samples, 1)
+        for batch in batches:  # one sample each: only the model's family knows how to pad its images
+            sample = samples[batch.members[0]]
+            images = [decode(sample.image(key)) for key in sample.row["images"]]
+            batch.arrays |= self.inputs(batch.arrays["ids"][0], images)
+            batch.encodes = bool(images)
+        return batches
 
     def with_blank(self, ids: np.ndarray) -> tuple[np.ndarray, Arrays]:
         """A text sample with an image after its end, where it changes nothing but runs the tower."""

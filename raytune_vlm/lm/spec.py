@@ -90,12 +90,4 @@ class ModelSpec:
         share, mix = self.fast.shared_prefix, self.fast.packing
         collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
         generic = self.tokeniser.generic if self.family.generic else None  # other families need no processor here
-        if generic is None:
-            return collator(samples, budget)
-        batches = collator(samples, 1)
-        for batch in batches:  # one sample each: only the model's family knows how to pad its images
-            sample = samples[batch.members[0]]
-            images = [decode(sample.image(key)) for key in sample.row["images"]]
-            batch.arrays |= generic.inputs(batch.arrays["ids"][0], images)
-            batch.encodes = bool(images)
-        return batches
+        return generic.collate(collator, samples, budget) if generic else collator(samples, budget)
