@@ -1,17 +1,21 @@
 """Runs a model's frozen vision tower and projector."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from raytune_vlm.data.batches import Arrays
-from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.models.families import Family, roots
 from raytune_vlm.models.kernels import pack_frozen_tower
 from raytune_vlm.models.loading import load_model
-from raytune_vlm.models.settings import Placement
 from raytune_vlm.models.tensors import cached_form
+
+if TYPE_CHECKING:
+    from raytune_vlm.lm.spec import ModelSpec
+    from raytune_vlm.models.settings import Placement
 
 
 def speed_up_tower(model: Any, family: Family, placement: Placement) -> None:

@@ -1,8 +1,10 @@
 """Loads a transformers model and its processor."""
 
+from __future__ import annotations
+
 import importlib
 from pickle import UnpicklingError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -10,8 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import Family, Towers, family_of, roots
-from raytune_vlm.models.files import ModelFiles
-from raytune_vlm.models.settings import ModelSettings, Precision
+
+if TYPE_CHECKING:
+    from raytune_vlm.models.files import ModelFiles
+    from raytune_vlm.models.settings import ModelSettings, Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -1,9 +1,11 @@
 """Decides which weights train, and how: frozen, through LoRA, or in full."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -11,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import Towers, roots
-from raytune_vlm.models.settings import LoraSettings, Mode, ModelSettings
-from raytune_vlm.settings import suggest
+
+if TYPE_CHECKING:
+    from raytune_vlm.models.settings import LoraSettings, Mode, ModelSettings
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ def select(model: Any, towers: Towers, settings: ModelSettings, lora: LoraSettin
     modes |= {"embeddings": "frozen" if lora.rank else "full"} | dict.fromkeys(towers, "frozen")  # type: ignore[arg-type]
     for part, mode in settings.parts.items():
         if part not in modes:
+            from raytune_vlm.settings import suggest
+
             raise UserError(f"model.parts: this model has no '{part}'; {suggest(part, modes)}")
         if mode == "lora" and (not lora.rank or part == "embeddings"):
             raise UserError(f"model.parts.{part}: LoRA needs lora.rank above 0, and never goes on the embeddings")
