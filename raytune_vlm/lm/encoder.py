@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from raytune_vlm.data.batches import Arrays
+from raytune_vlm.lm.image_forms import AMONG_OTHERS, form
 from raytune_vlm.models.families import Family, roots
 from raytune_vlm.models.kernels import pack_frozen_tower
 from raytune_vlm.models.loading import load_model
@@ -37,9 +39,16 @@ class FrozenEncoder:
         decoder.layers = decoder.embed_tokens = model.lm_head = None
         self.model, self.family, self.device = model.to(placement.device).eval(), spec.family, placement.device
 
-    @torch.inference_mode()
     def __call__(self, images: Sequence[Arrays]) -> list[Arrays]:
+        encoded = [{"features": one} for one in self._encode([form(image, False) for image in images])]
+        if AMONG_OTHERS + "pixel_values" in images[0]:
+            for arrays, other in zip(encoded, self._encode([form(image, True) for image in images]), strict=True):
+                arrays[AMONG_OTHERS + "features"] = other
+        return encoded
+
+    @torch.inference_mode()
+    def _encode(self, images: Sequence[Arrays]) -> list[np.ndarray]:
         inputs = {name: torch.from_numpy(array).to(self.device) for name, array in self.family.join(images).items()}
         pieces = self.family.encode(self.model, inputs)
         counts = self.family.token_counts(pieces, images)
-        return [{"features": cached_form(part)} for part in torch.cat(pieces).cpu().split(counts)]
+        return [cached_form(part) for part in torch.cat(pieces).cpu().split(counts)]

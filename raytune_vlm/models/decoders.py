@@ -6,8 +6,9 @@ from typing import Any
 from raytune_vlm.models.families import family_of, text_config
 
 # Decoders whose only mixing of tokens is causal attention, and whose logits are a linear map of their output.
-_QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+_QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 _PACKABLE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "phi3_v", *_QWEN_VL, *(f"{k}_text" for k in _QWEN_VL))
+_PACKABLE += ("qwen3_moe",)
 
 
 def why_not_packable(config: Mapping[str, Any], longest: int, remote_code: bool = True) -> str | None:

@@ -51,7 +51,10 @@ class LoraSettings(Settings):
     dropout: float = Field(0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     targets: list[str] | None = None
-    """Names of linears, such as `[q_proj, v_proj]`. Default: all linears of the parts that get LoRA."""
+    """Names of linears, such as `[q_proj, v_proj]`. Default: all linears of the parts that get LoRA.
+
+    In a mixture of experts, `experts` names the routed experts and `gate` their router; neither is a default.
+    """
     regex: str | None = None
     """Instead of `targets`: a pattern that a linear's whole name must match."""
     exclude: list[str] = []
