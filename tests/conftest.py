@@ -107,3 +107,10 @@ def visit():
 
     with chromium() as opener:
         yield opener
+
+
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    from tests.hub import serve
+
+    yield from serve(tmp_path, monkeypatch)

@@ -112,8 +112,10 @@ class Fields:
 
     def get(self, *names: str) -> Any:
         """The value under the first name, or else under one of its usual other spellings."""
-        self._use.read.add(key := self._key(names) or "")
-        return self.values.get(key)
+        if (key := self._key(names)) is None:
+            return None
+        self._use.read.add(key)
+        return self.values[key]
 
     def all(self) -> dict[str, Any]:
         """Every field, for a reader that takes them whatever their names."""

@@ -176,7 +176,8 @@ class ImageReader:
         return self._file(file).picture(page)
 
     def _open(self, file: str | bytes) -> _File:
-        return _File(content := self.content(file), *_frames(content))
+        content = self.content(file)
+        return _File(content, *_frames(content))
 
     def content(self, reference: Any, limit: int = MAX_BYTES) -> bytes:
         """The bytes of a file of any type."""

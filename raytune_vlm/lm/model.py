@@ -12,10 +12,8 @@ import torch
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.encoder import speed_up_tower
-from raytune_vlm.lm.generate import continue_rows
-from raytune_vlm.lm.processor_inputs import model_inputs
 from raytune_vlm.lm.spec import ModelSpec
-from raytune_vlm.models import head, kernels, saving, tuning
+from raytune_vlm.models import kernels, saving, tuning
 from raytune_vlm.models.loading import DTYPES, load_model
 from raytune_vlm.models.settings import Placement
 from raytune_vlm.models.tensors import on_device
@@ -98,5 +96,3 @@ class LanguageModel(ABC):
             whole.save_pretrained(folder)
             saving.add_stop_ids(folder, spec.tokeniser.stop_ids)
         spec.tokeniser.processor.save_pretrained(folder)
-
-

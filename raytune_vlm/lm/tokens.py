@@ -159,7 +159,7 @@ class Tokeniser:
         self, ids: np.ndarray, media: Sequence[Picture], clips: dict[int, tuple[int, ...]]
     ) -> tuple[np.ndarray, np.ndarray, list[tuple[int, ...]]]:
         """The ids with each image's mark expanded, how many each of the old ones became, and the grids."""
-        slots = np.flatnonzero(np.isin(ids, [self.image_id, self.clips.token_id if clips else self.image_id]))
+        slots = np.flatnonzero((ids == self.image_id) | (ids == (self.clips.token_id if clips else self.image_id)))
         widths, grids, expansions = np.ones(len(ids), int), [], {}
         for at, one in enumerate(media):
             if grid := clips.get(at):

@@ -82,7 +82,7 @@ def test_features_are_skipped_saying_why(own, monkeypatch, overrides, why):
     events = []
     ready = ready_for(own, *overrides, sink=events.append)
     cache_features(ready)
-    assert why in events[0].text and ready.sets["train"][0].features is None
+    assert why in events[-1].text and ready.sets["train"][0].features is None
 
 
 def test_each_fast_path_does_less_work(recipe_for, tmp_path):

@@ -164,6 +164,7 @@ class Example:
     words: dict[int, str] = field(default_factory=dict)
     molecule: bool = False  # its attributes are OGB's atom and bond categories
     notes: Sequence[str] = ()
+    unread: dict[str, Any] = field(default_factory=dict)  # its record's other fields
 
 
 def to_columns(graph: Graph, doubled: np.ndarray) -> dict[str, Any]:

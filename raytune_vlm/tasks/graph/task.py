@@ -25,6 +25,7 @@ from raytune_vlm.tasks.graph.fit.survey import surveys
 from raytune_vlm.tasks.graph.graph import Example, words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
 from raytune_vlm.tasks.graph.modeling.start import GraphSpec, find_start
+from raytune_vlm.tasks.graph.readers.fields import account_for
 from raytune_vlm.tasks.graph.settings import GraphLora, GraphModelSettings, GraphOptions, GraphSource
 from raytune_vlm.tasks.graph.tokenising import kernels
 from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample, Task
@@ -146,6 +147,7 @@ class GraphTask(Task):
         return units(source, self.options, self.cache, labelled and not self.options.pretrains)
 
     def read(self, record: Example, source: GraphSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
+        account_for(record.unread)
         return rows.make_rows(record, self.options, self.cache, labelled)
 
     def question(self, prompt: str, images: Sequence[str], like: GraphSource | None) -> tuple[dict[str, Any], str]:

@@ -47,7 +47,7 @@ def _left_out(reason: str) -> str:
 class RowMaker:
     viewer: Viewer
     context: Context
-    encoded_bytes: Callable[[Sequence[tuple[int, int]]], list[int]]
+    encoded_bytes: Callable[[Sequence[Sequence[int]]], list[int]]
 
     def of_screen(self, screen: Screen) -> list[Row]:
         """A row for each usable element or, for conversations, one for them all."""

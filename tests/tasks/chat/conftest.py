@@ -17,8 +17,9 @@ def read(recipe_for, tmp_path):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
         recipe = recipe_for(kind)
+        place = {} if "dataset" in source else {"path": str(tmp_path / name)}
         recipe["data"] = {
-            "train": [{"path": str(tmp_path / name), "format": form, **source}],
+            "train": [{**place, "format": form, **source}],
             "cache": str(tmp_path / ".cache"),
         }
         events = []

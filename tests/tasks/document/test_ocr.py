@@ -255,6 +255,7 @@ def test_a_page_is_picked_from_a_file_and_from_its_ocr(read, tmp_path, name, siz
 )
 def test_words_beside_their_boxes(read, record, source):
     ready = read(record, **source)
+    assert not ready.reason
     assert_whole(ready.page, lines=[])
     assert not ready.faults
 

@@ -20,7 +20,7 @@ from raytune_vlm.tasks.graph.graph import MISSING, from_columns
 from raytune_vlm.tasks.graph.readers.pyg import from_pyg
 from tests import graphs
 from tests.graphs import SPLITS, content, read, recipe_on, rows_of, write_lines, write_tables
-from tests.harness import ready_for
+from tests.harness import ready_for, said
 
 # A chain of three nodes, and a pair. Each edge is listed in both directions.
 TABLE = [
@@ -436,3 +436,17 @@ def test_direction_that_the_tokens_would_lose_is_noted(tmp_path):
             recipe_on(tmp_path, folder, "edge_list", (), source, level="node", type_slot=False), sink=events.append
         )
     assert sum("direction is lost" in event.text for event in events) == 1
+
+
+def test_a_records_other_fields_are_named_and_those_of_its_edges_stop_the_job(tmp_path):
+    records = [one | {"edge_weight": [0.5] * len(one["edge_attr"]), "solvent": "water"} for one in TABLE]
+    path = write_lines(tmp_path / "t.jsonl", records)
+
+    def prepared(**source):
+        recipe, events = recipe_on(tmp_path, path, "table", ()), []
+        recipe["data"]["train"][0] |= source
+        return ready_for(recipe, sink=events.append).faults, said(events)
+
+    (fault,), note = prepared()
+    assert "`edge_weight` is not read" in fault and "fields not read: `solvent` (2, such as 'water')." in note
+    assert not prepared(ignore=["edge_weight"])[0] and not prepared(fields={"edge_floats": "edge_weight"})[0]

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.tables import field_name, worded
+from raytune_vlm.data.unread import is_blank, leave
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.graph.graph import LIMIT, Example, as_measure, as_number, category
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
@@ -34,6 +36,7 @@ SPELLINGS = {
 _WORDED = {name: list(dict.fromkeys([*names, *worded(names)])) for name, names in SPELLINGS.items()}
 LABELS = ("label", "y", "target")
 Item = Mapping[str, Any]
+_STRUCTURE = re.compile(r"(node|edge)[ _](attr|feat|weight|type|float|embed)\w*|x|edge[ _]index|edges")
 
 
 def named(record: Any) -> dict[str, Any]:
@@ -83,12 +86,15 @@ class Reader:
     words: dict[int, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     decimal_commas: bool = False  # other labels of its table have them
+    used: set[str] = field(default_factory=set)  # names of fields that were asked for
 
     def spellings(self, name: str) -> Sequence[str]:
         return [field_name(self.source.fields[name])] if name in self.source.fields else _WORDED[name]
 
     def get(self, item: Item, name: str) -> Any:
-        return next((item[key] for key in self.spellings(name) if item.get(key) not in (None, "")), None)
+        key = next((key for key in self.spellings(name) if item.get(key) not in (None, "")), "")
+        self.used.add(key)
+        return item[key] if key else None
 
     def need(self, item: Item, name: str) -> Any:
         if (value := self.get(item, name)) is None:
@@ -158,6 +164,7 @@ class Reader:
                 raise RecordError(f"it has {labels.size} label(s) for {len(graph)} nodes")
             labels = labels.reshape(len(graph), -1)
         name, weight = self.get(record, "id"), self.get(record, "weight")
+        known = {*self.used, *self.label_names(record), *self.spellings("split")}
         return Example(
             graph,
             labels=labels,
@@ -166,4 +173,14 @@ class Reader:
             id=None if name is None else node_key(name),
             words=self.words,
             notes=self.notes,
+            unread={key: value for key, value in record.items() if key not in known},
         )
+
+
+def account_for(unread: dict[str, Any]) -> None:
+    """A list of something for each node or edge is a part of the graph. Other columns are only named."""
+    fields = Fields(unread)
+    fields.metadata(*unread)
+    for name, value in unread.items():
+        if _STRUCTURE.fullmatch(name) and not is_blank(value) and isinstance(unpacked(value), list | bytes):
+            leave(name, value)

@@ -113,5 +113,6 @@ def read_node_link(record: Item, reader: Reader) -> Example:
     parts = reader.attributes("node", nodes, [reader.spellings("id")[0], *hidden])
     parts |= reader.attributes("edge", edges, ["key", *reader.spellings("source"), *reader.spellings("target")])
     directed = as_number(record.get("directed")) == 1 if reader.source.directed is None else reader.source.directed
+    reader.used |= {"graph", "directed", "multigraph"}
     graph = make_graph(len(nodes), np.array(ends), directed, as_number(record.get("multigraph")) == 1, **parts)
     return reader.example(about, graph, reader.labels(nodes if each else [about]), roots)
