@@ -23,8 +23,10 @@ class Balance:
     def __call__(self, batch: Batch, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         """Summed over the samples of the batch that was decoded last."""
         layers, self._logits = self._logits, []
-        if any(len(logits) != inputs["ids"].numel() for logits in layers):
+        if "kept" in inputs:
             raise UserError("the routers' auxiliary loss needs every token in every layer; switch gui.selection off")
+        if not batch.weights:  # a filler
+            return layers[0].new_zeros((), dtype=torch.float32)
         routing = torch.stack(layers).softmax(-1)  # [layers, places, experts]
         taken = torch.zeros_like(routing).scatter_(-1, routing.topk(self._chosen).indices, 1)
         lengths = np.array(batch.info["lengths"])
