@@ -1,34 +1,70 @@
 """The generic path, for models whose layers we do not lay a pack out for."""
 
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytune_vlm.lm.generate import continue_rows
 from raytune_vlm.lm.model import LanguageModel, Prefill
-from raytune_vlm.lm.processor_inputs import model_inputs
+from raytune_vlm.lm.processor_inputs import PER_IMAGE, PER_TOKEN, model_inputs
 from raytune_vlm.models import head
+from raytune_vlm.models.tensors import upload
 
 
 class GenericModel(LanguageModel):
-    """Through the model's own forward pass and `generate`: on padded rows of text, or on one sample with its images."""
+    """Through the model's own forward pass and `generate`, on padded rows."""
 
     def log_probs(self, prefill: Prefill) -> torch.Tensor:
         batch, inputs = prefill.batch, prefill.inputs
-        ids, given = inputs["ids"], inputs
+        ids, places, given = inputs["ids"], inputs["label_at"], inputs
+        width = ids.shape[1]
+        seen = np.arange(width) < np.array(batch.info["lengths"])[:, None]
         if prefill.encode and not batch.encodes and (generic := self.spec.tokeniser.generic):
-            longer, arrays = generic.with_blank(batch.arrays["ids"][0])
-            given = {name: torch.from_numpy(array).to(ids.device) for name, array in arrays.items()}
-            ids = torch.from_numpy(longer[None]).to(ids.device)
-        images = self._typed(model_inputs(given))
-        logits = self.net(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **images).logits
-        return head.log_probs(logits.flatten(0, 1)[inputs["label_at"]], inputs["label_ids"])
+            longer, arrays = generic.with_blank(batch.arrays["ids"])
+            given = {name: upload(array, ids.device) for name, array in arrays.items()}
+            ids, seen = upload(longer, ids.device), np.ones(longer.shape, bool)
+            places = places // width * ids.shape[1] + places % width
+        others = self._typed(model_inputs(given, PER_IMAGE) | model_inputs(given, PER_TOKEN))
+        mask = upload(seen.astype(np.int64), ids.device)
+        with self._head_only_at(places, ids.shape) as narrowed:
+            logits = self.net(input_ids=ids, attention_mask=mask, use_cache=False, **others).logits.flatten(0, 1)
+        return head.log_probs(logits if narrowed else logits[places], inputs["label_ids"])
+
+    @functools.cached_property
+    def _narrows(self) -> bool:
+        """A model that takes `logits_to_keep` does nothing after its head that depends on a token's place."""
+        return self.spec.fast.label_logits and "logits_to_keep" in inspect.signature(self.net.forward).parameters
+
+    @contextmanager
+    def _head_only_at(self, places: torch.Tensor, shape: torch.Size) -> Iterator[list[bool]]:
+        """The forward pass still caps or scales the logits. `logits_to_keep` itself would keep the same in every row."""
+        narrowed: list[bool] = []
+
+        def narrow(module: Any, given: tuple[Any, ...]) -> Any:
+            if given and given[0].shape[:-1] == shape:
+                narrowed.append(True)
+                return given[0].flatten(0, 1).index_select(0, places)[None], *given[1:]
+            return None
+
+        module = self.net.get_output_embeddings() if self._narrows else None
+        with module.register_forward_pre_hook(narrow) if module is not None else nullcontext():
+            yield narrowed
 
     def generate(self, prefill: Prefill, max_new_tokens: int, any_rank: Any = bool) -> list[list[int]]:
-        lengths = prefill.batch.info["prompt_lengths"]
-        prompts = [row[:length] for row, length in zip(prefill.inputs["ids"], lengths, strict=True)]
-        images = self._typed(model_inputs(prefill.inputs, len(prompts[0])))
-        return continue_rows(self.net, prompts, self.stop_ids, max_new_tokens, self.placement.sharded, **images)
+        def prompts(rows: torch.Tensor) -> list[torch.Tensor]:
+            return [row[:length] for row, length in zip(rows, prefill.batch.info["prompt_lengths"], strict=True)]
+
+        others = model_inputs(prefill.inputs, PER_IMAGE) | {
+            name: torch.nn.utils.rnn.pad_sequence(prompts(rows), batch_first=True, padding_side="left")
+            for name, rows in model_inputs(prefill.inputs, PER_TOKEN).items()
+        }
+        limits = self.stop_ids, max_new_tokens, self.placement.sharded
+        return continue_rows(self.net, prompts(prefill.inputs["ids"]), *limits, **self._typed(others))
 
     def _typed(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: value.to(self.dtype) if value.is_floating_point() else value for name, value in inputs.items()}

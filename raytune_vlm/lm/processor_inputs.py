@@ -1,6 +1,7 @@
 """Inputs for an image-text model of no known family, made by its own processor."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ from raytune_vlm.errors import RecordError
 from raytune_vlm.lm.collate import Collator
 
 PER_TOKEN, PER_IMAGE = "token.", "image."  # prefixes of a batch's arrays that go to the model as they are
+Images = Sequence[Sequence[PIL.Image.Image]]  # of each row
+
+
+class _Unbatchable(Exception):
+    """The processor treats these samples differently together."""
 
 
 class ProcessorInputs:
@@ -20,59 +26,76 @@ class ProcessorInputs:
     def __init__(self, processor: Any) -> None:
         self.processor, self.tokenizer = processor, processor.tokenizer
 
-    def _process(self, images: Sequence[PIL.Image.Image]) -> Arrays:
+    def _process(self, images: Images) -> Arrays:
         end = self.tokenizer.eos_token
-        text = end + "".join(self.processor.image_token + end for _ in images)
-        given = {"images": [list(images)]} if images else {}
-        made = self.processor(text=text, **given, add_special_tokens=False, return_tensors="pt")
+        texts = [end + "".join(self.processor.image_token + end for _ in own) for own in images]
+        given: dict[str, Any] = {"images": [list(own) for own in images]} if images[0] else {}
+        given |= {"padding": True, "padding_side": "right"} if len(images) > 1 else {}
+        made = self.processor(text=texts if len(texts) > 1 else texts[0], **given, add_special_tokens=False, return_tensors="pt")
         return {name: value.numpy() for name, value in made.items()}
 
     def spellings(self, sizes: tuple[tuple[int, int], ...]) -> list[str]:
         """The text that the processor puts in place of each of a sample's images. It may depend on their number."""
         try:
-            ids = self._process([PIL.Image.new("RGB", size) for size in sizes])["input_ids"][0]
+            ids = self._process([[PIL.Image.new("RGB", size) for size in sizes]])["input_ids"][0]
         except ValueError as error:
             raise RecordError(f"the processor refuses its images: {error}") from None
         pieces = np.split(ids, np.flatnonzero(ids == self.tokenizer.eos_token_id))[1 : len(sizes) + 1]
         return [self.tokenizer.decode(piece[1:], clean_up_tokenization_spaces=False) for piece in pieces]
 
-    def inputs(self, ids: np.ndarray, images: Sequence[PIL.Image.Image]) -> Arrays:
-        """All that the model takes beside one sample's ids.
+    def inputs(self, ids: np.ndarray, images: Images, prefixes: Sequence[int]) -> Arrays:
+        """All that the model takes beside these rows of ids. `prefixes` are their lengths before the first answer.
 
         What the processor gives for each token, such as its type, is copied: to an image's token from the same one,
         and to a text token from the one that follows the image before it.
         """
         made = self._process(images)
-        own = made.pop("input_ids")[0]
+        own = made.pop("input_ids")
         made.pop("attention_mask", None)
-        is_image = np.isin(ids, self.processor.image_token_ids)
-        marks = np.append(-1, np.flatnonzero(np.isin(own, self.processor.image_token_ids)))
-        origin = marks[np.cumsum(is_image)] + ~is_image
-        by_token = {name for name, value in made.items() if value.shape[:2] == (1, len(own)) and "pixel" not in name}
-        return {
-            (PER_TOKEN if name in by_token else PER_IMAGE) + name: value[:, origin] if name in by_token else value
-            for name, value in made.items()
-        }
+        origin = np.zeros_like(ids)
+        for row, (is_image, was_image) in enumerate(zip(self._of_images(ids), self._of_images(own), strict=True)):
+            if len(ids) > 1 and is_image.sum() != was_image.sum():
+                raise _Unbatchable
+            origin[row] = np.append(-1, np.flatnonzero(was_image))[np.cumsum(is_image)] + ~is_image
+        by_token = {name for name, value in made.items() if value.shape[:2] == own.shape and "pixel" not in name}
+        made |= {name: made[name][np.arange(len(ids))[:, None], origin] for name in by_token}
+        if made.pop("labels", None) is not None and "token_type_ids" in made:
+            # As PaliGemma's: tokens of type 0 all see each other, so an answer of that type would see itself.
+            made["token_type_ids"] = (np.arange(ids.shape[1]) >= np.array(prefixes)[:, None]).astype(np.int64)
+        return {(PER_TOKEN if name in by_token else PER_IMAGE) + name: value for name, value in made.items()}
+
+    def _of_images(self, ids: np.ndarray) -> np.ndarray:
+        return np.isin(ids, self.processor.image_token_ids)
 
     def collate(self, collator: Collator, samples: Sequence[Sample], budget: int) -> list[Batch]:
-        batches = collator(samples, 1)
-        for batch in batches:  # one sample each: only the model's family knows how to pad its images
-            sample = samples[batch.members[0]]
-            images = [decode(sample.image(key)) for key in sample.row["images"]]
-            batch.arrays |= self.inputs(batch.arrays["ids"][0], images)
-            batch.encodes = bool(images)
-        return batches
+        """Padded rows, whose images the processor pads in its own way. Not every model takes a row without any."""
+
+        def batches(members: Sequence[int], budget: int) -> list[Batch]:
+            made = []
+            for batch in collator([samples[at] for at in members], budget):
+                rows = [samples[members[at]] for at in batch.members]
+                batch = replace(batch, members=[members[at] for at in batch.members])
+                images = [[decode(one.image(key)) for key in one.row["images"]] for one in rows]
+                prefixes = [int(np.argmax(one.row["labelled"])) or one.row["prompt_length"] for one in rows]
+                try:
+                    arrays = batch.arrays | self.inputs(batch.arrays["ids"], images, prefixes)
+                    made.append(replace(batch, arrays=arrays, encodes=bool(images[0])))
+                except (_Unbatchable, ValueError, RuntimeError):
+                    if len(rows) == 1:
+                        raise
+                    made += batches(batch.members, 1)
+            return made
+
+        groups = ([at for at, one in enumerate(samples) if bool(one.row["images"]) == sees] for sees in (True, False))
+        return [batch for members in groups for batch in batches(members, budget)]
 
     def with_blank(self, ids: np.ndarray) -> tuple[np.ndarray, Arrays]:
-        """A text sample with an image after its end, where it changes nothing but runs the tower."""
-        blank = [PIL.Image.new("RGB", (256, 64), "white")]
-        ids = np.append(ids, self._process(blank)["input_ids"][0])
-        return ids, self.inputs(ids, blank)
+        """Rows of text with an image after their ends, where it changes nothing but runs the tower."""
+        blanks = [[PIL.Image.new("RGB", (256, 64), "white")]] * len(ids)
+        ids = np.concatenate([ids, self._process(blanks)["input_ids"]], 1)
+        return ids, self.inputs(ids, blanks, [0] * len(ids))
 
 
-def model_inputs(arrays: Any, length: int | None = None) -> dict[str, Any]:
-    """A batch's arrays under the model's own names, for the sample's first `length` tokens."""
-    whole = {name.removeprefix(PER_IMAGE): value for name, value in arrays.items() if name.startswith(PER_IMAGE)}
-    return whole | {
-        name.removeprefix(PER_TOKEN): value[:, :length] for name, value in arrays.items() if name.startswith(PER_TOKEN)
-    }
+def model_inputs(arrays: Any, prefix: str) -> dict[str, Any]:
+    """Those of a batch's arrays with this prefix, under the model's own names."""
+    return {name.removeprefix(prefix): value for name, value in arrays.items() if name.startswith(prefix)}

@@ -2,7 +2,9 @@
 
 import fnmatch
 import functools
+import glob
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from raytune_vlm.settings import fingerprint, parse_yaml
 
 _SMALL = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
 _BASE = "base_model.json"  # beside an adapter: a fingerprint of the weights that it was trained on
+_INDEX = ".index.json"
 _WEIGHTS = ("*.safetensors",)
 _OLDER_WEIGHTS = ("pytorch_model*.bin",)  # as ShowUI's are; transformers lets such a file hold tensors and nothing else
 
@@ -30,14 +33,15 @@ class ModelFiles:
     def folder(self, weights: bool) -> str:
         """A folder on this node; the files are downloaded if they are not here yet."""
         if self.commit:
-            folder = _snapshot(self.name, self.commit, _SMALL + _WEIGHTS if weights else _SMALL)
-            if weights and not _matching(folder, _WEIGHTS):
-                _weights_of(self.name, _snapshot(self.name, self.commit, _OLDER_WEIGHTS))
+            folder = _snapshot(self.name, self.commit, _SMALL)
+            if weights and not any(_matching(_snapshot(self.name, self.commit, one), one) for one in _loadable(folder)):
+                _weights_of(self.name, folder)
             return folder
         if storage.is_local(self.name):
             return storage.locate(self.name)[1]
         local = os.path.join(storage.user_cache(), "models", fingerprint(self.text_key, self.weights_key))
-        for file in _matching(self.name, _SMALL + _weights_of(self.name, self.name) if weights else _SMALL):
+        found = (patterns for patterns in _loadable(self.name) if weights and _matching(self.name, patterns))
+        for file in _matching(self.name, _SMALL + next(found, ())):
             if not storage.exists(storage.join(local, file)):
                 storage.copy(storage.join(self.name, file), storage.join(local, file))
         return local
@@ -45,6 +49,16 @@ class ModelFiles:
 
 def _matching(folder: str, patterns: tuple[str, ...]) -> list[str]:
     return [file for file in storage.listing(folder) if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+
+
+def _loadable(folder: str) -> Iterator[tuple[str, ...]]:
+    """The sets of weights that transformers would look for, in its order. Mistral's repositories hold a second copy."""
+    named = (storage.read_json(storage.join(folder, "config.json")) or {}).get("transformers_weights")
+    for whole in [named.removesuffix(_INDEX)] if named else ["model.safetensors", "pytorch_model.bin"]:
+        yield (glob.escape(whole),)
+        if index := (storage.read_json(storage.join(folder, whole + _INDEX)) or {}).get("weight_map"):
+            yield tuple(sorted({glob.escape(file) for file in index.values()}))
+    yield _WEIGHTS  # a model with its own code may read others
 
 
 def _weights_of(name: str, folder: str) -> tuple[str, ...]:
@@ -57,11 +71,17 @@ def _weights_of(name: str, folder: str) -> tuple[str, ...]:
 @functools.cache
 def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> str:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         return snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"])
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise UserError(
+                f"model.name: '{name}' is gated. Accept its terms on its page at the hub, "
+                "and set HF_TOKEN, on every node, to a token of that account"
+            ) from None
+        reason = " ".join(str(error).split())
         raise UserError(f"model.name: '{name}' is not a folder, and the hub did not give it: {reason}") from None
 
 

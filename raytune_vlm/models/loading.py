@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pickle import UnpicklingError
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from transformers.core_model_loading import Transpose
 from transformers.pytorch_utils import Conv1D
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.families import Family, Towers, family_of, roots
+from raytune_vlm.models.processors import why_not_applied
 
 if TYPE_CHECKING:
     from raytune_vlm.models.files import ModelFiles
@@ -30,21 +36,19 @@ def load_processor(files: ModelFiles, settings: ModelSettings) -> Any:
     """The processor of an image-text model, or the tokenizer of a text one."""
     has_images = bool(family_of(files.config).towers)
     loader = transformers.AutoProcessor if has_images else transformers.AutoTokenizer
+    given = copy.deepcopy(settings.processor)  # transformers writes into `size`
     try:
         if ours := _assembled(files):
-            return ours.Phi3VProcessor.from_pretrained(files.folder(weights=False), **settings.processor)
+            return ours.Phi3VProcessor.from_pretrained(files.folder(weights=False), **given)
         processor = loader.from_pretrained(
-            files.folder(weights=False), trust_remote_code=settings.trust_remote_code, **settings.processor
+            files.folder(weights=False), trust_remote_code=settings.trust_remote_code, **given
         )
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"model: cannot load the processor of {files.name}: {error}") from None
-    if has_images:
-        if not getattr(processor, "image_token", None):
-            raise UserError(f"model.name: the processor of {files.name} has no token that marks an image's place")
-        known = {*type(processor.image_processor).valid_kwargs.__annotations__, *processor.to_dict()}
-        for key in settings.processor.keys() - known:
-            if not hasattr(processor.tokenizer, key):
-                raise UserError(f"model.processor: the processor of {files.name} has no setting '{key}'")
+    if has_images and not getattr(processor, "image_token", None):
+        raise UserError(f"model.name: the processor of {files.name} has no token that marks an image's place")
+    if reason := why_not_applied(processor, settings.processor):
+        raise UserError(f"model.processor: the processor of {files.name} {reason}")
     return processor
 
 
@@ -78,6 +82,26 @@ def count_quantisable(skeleton: Any, family: Family) -> int:
     )
 
 
+@contextmanager
+def _by_whole_shapes() -> Iterator[None]:
+    """transformers transposes stored experts unless they have the parameter's shape, which under ZeRO-3 is empty."""
+    convert = Transpose.convert
+
+    def by_whole_shape(*given: Any, model: Any, **options: Any) -> Any:
+        def whole(name: str) -> Any:
+            parameter = model.get_parameter(name)
+            return SimpleNamespace(shape=getattr(parameter, "ds_shape", parameter.shape))
+
+        return convert(*given, model=SimpleNamespace(get_parameter=whole), **options)
+
+    Transpose.convert = by_whole_shape  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Transpose.convert = convert  # type: ignore[method-assign]
+
+
+@_by_whole_shapes()
 def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision, device: torch.device) -> Any:
     """Quantised weights go straight to `device`. Others stay on the CPU, or are sharded as they load under ZeRO-3."""
     options: dict[str, Any] = {}

@@ -5,7 +5,8 @@ from raytune_vlm.errors import UserError
 
 VERSION = 1
 _FILE = "gui.json"
-_OF_FAMILY = {"qwen2_5_vl": "pixels", "qwen3_vl": "thousandths"}  # as they were pre-trained
+# As they were pre-trained, by how `model_type` begins: a mixture of experts adds `_moe` to it.
+_OF_FAMILY = {"qwen2_5_vl": "pixels", "qwen3_vl": "thousandths", "qwen3_5": "thousandths"}
 
 
 def write(folder: str, units: str, prompts: dict[str, object]) -> None:
@@ -20,4 +21,4 @@ def read(folder: str) -> str | None:
 
 
 def of_family(model_type: str) -> str:
-    return _OF_FAMILY.get(model_type, "relative")
+    return next((units for kind, units in _OF_FAMILY.items() if model_type.startswith(kind)), "relative")
