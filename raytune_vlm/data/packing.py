@@ -32,8 +32,13 @@ def _common(a: np.ndarray, b: np.ndarray) -> int:
     return int(differ[0]) if len(differ) else length
 
 
+def largest_pack(budget: int, prefix: int) -> int:
+    """Most tokens in a pack whose sequences share `prefix` of them: its branches always get half a budget."""
+    return max(budget, prefix + budget // 2)
+
+
 def pack(keys: Sequence[np.ndarray], groups: Sequence[int], budget: int, share: bool, mix: bool) -> list[Pack]:
-    """Packs of at most `budget` tokens. A longer sequence has one to itself.
+    """Packs of at most `budget` tokens, or `largest_pack` where that shares a long prefix. No sequence is cut.
 
     `keys` are equal exactly where tokens are. `mix` lets a pack hold several groups.
     """
@@ -52,7 +57,7 @@ def pack(keys: Sequence[np.ndarray], groups: Sequence[int], budget: int, share: 
         for member in members:
             common = reused(current.members[-1], member) if current else 0
             added = len(keys[member]) - common
-            if current is None or current.size + added > budget:
+            if current is None or current.size + added > largest_pack(budget, common):
                 current, common = Pack(), 0
                 packs.append(current)
             current.add(member, len(keys[member]), common)

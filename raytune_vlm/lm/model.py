@@ -98,5 +98,3 @@ class LanguageModel(ABC):
             whole.save_pretrained(folder)
             saving.add_stop_ids(folder, spec.tokeniser.stop_ids)
         spec.tokeniser.processor.save_pretrained(folder)
-
-

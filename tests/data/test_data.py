@@ -179,7 +179,8 @@ def test_a_pack_gives_back_every_sequence(sequences, budget, share, mix):
         for member, path in zip(one.members, one.paths, strict=True):
             for depth, place in enumerate(path):
                 assert prefix_at.setdefault(place, sequences[member][: depth + 1]) == sequences[member][: depth + 1]
-        assert sorted(prefix_at) == list(range(one.size)) and (one.size <= budget or len(one.members) == 1)
+        assert sorted(prefix_at) == list(range(one.size))
+        assert one.size <= max(budget, max(one.reused) + budget // 2) or len(one.members) == 1
 
 
 @given(share=st.floats(0.05, 0.95), seed=st.integers(0, 20))

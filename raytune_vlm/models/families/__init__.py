@@ -29,5 +29,3 @@ def family_of(config: Mapping[str, Any]) -> Family:
     if config.get("is_encoder_decoder"):
         raise UserError(f"model.name: '{kind}' is an encoder-decoder model, and a chat needs a causal one")
     return generic.GENERIC
-
-
