@@ -37,3 +37,10 @@ def count(parameters: Iterable[Any]) -> tuple[int, int]:
     """The frozen and the trainable among these parameters, which may be on the meta device."""
     sizes = [(one.numel(), one.requires_grad) for one in parameters]
     return sum(size for size, trains in sizes if not trains), sum(size for size, trains in sizes if trains)
+
+
+def of_language_model(model: Any, spec: Any) -> Activations:
+    """`spec` is the model's `ModelSpec`."""
+    config = model.config.get_text_config()
+    logits = 6 * config.vocab_size if spec.why_not_packed or not spec.fast.label_logits else 0
+    return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
