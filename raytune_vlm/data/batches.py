@@ -1,5 +1,6 @@
 """A sample as it is drawn, a batch as a model takes it, and a step as it travels to a worker."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,10 @@ import numpy as np
 from safetensors.numpy import load, save
 
 Arrays = dict[str, np.ndarray]
+
+
+def number(key: str) -> int:
+    return int.from_bytes(hashlib.sha256(key.encode(errors="replace")).digest()[:7], "big")
 
 
 @dataclass(frozen=True)

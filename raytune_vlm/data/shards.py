@@ -1,7 +1,6 @@
 """The stored form of samples: a Parquet file of rows, and beside it one of the distinct images they use."""
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytune_vlm import storage
+from raytune_vlm.data.batches import number
 from raytune_vlm.data.images import Picture
 from raytune_vlm.settings import fingerprint
 
@@ -78,10 +78,6 @@ class SampleSet:
 
     def fingerprint(self) -> str:
         return fingerprint([(shard.digest, shard.keep and shard.keep.hex()) for shard in self.shards])
-
-
-def number(key: str) -> int:
-    return int.from_bytes(hashlib.sha256(key.encode(errors="replace")).digest()[:7], "big")
 
 
 def write_shard(folder: str, rows: Sequence[Row], schema: pa.Schema) -> Shard:

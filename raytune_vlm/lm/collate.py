@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raytune_vlm.data.batches import Arrays, Batch, Sample
+from raytune_vlm.data.batches import Arrays, Batch, Sample, number
 from raytune_vlm.data.packing import Pack, pack
-from raytune_vlm.data.shards import number
 from raytune_vlm.models.families import Family
 
 

@@ -1,7 +1,9 @@
 """The fast path: embed a pack, put in the images, decode it once, and take the head only where it is needed."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
@@ -12,9 +14,11 @@ from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.generate import continue_pack
 from raytune_vlm.lm.model import LanguageModel, Prefill
-from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.models import attention, head, kernels
-from raytune_vlm.models.settings import Placement
+
+if TYPE_CHECKING:
+    from raytune_vlm.lm.spec import ModelSpec
+    from raytune_vlm.models.settings import Placement
 
 
 def paths_of(batch: Batch) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ from raytune_vlm.models.decoders import why_not_packable
 from raytune_vlm.models.families import family_of
 from raytune_vlm.models.families.generic import Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
-from raytune_vlm.models.footprint import Activations, in_decoder_layer
+from raytune_vlm.models.footprint import Activations, of_language_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint
 
@@ -77,9 +77,7 @@ class ModelSpec:
         return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
 
     def activations(self, model: Any) -> Activations:
-        config = model.config.get_text_config()
-        logits = 6 * config.vocab_size if self.why_not_packed or not self.fast.label_logits else 0
-        return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
+        return of_language_model(model, self)
 
     def pixels(self, image: bytes) -> Arrays:
         clip = as_clip(image)
