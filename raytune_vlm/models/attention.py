@@ -20,7 +20,7 @@ from raytune_vlm.models.tensors import upload
 from raytune_vlm.models.varlen import Flash
 
 NAME = "raytune_vlm_paths"
-_MERGE_BELOW, _CUT_AT = 160, 512  # queries in a block: short chains share one, long ones are cut
+_MERGE_BELOW, _CUT_AT = 160, 256  # queries in a block: short chains share one, long ones are cut
 
 
 def _attend(q: Any, k: Any, v: Any, mask: Any, scale: float, dropout: float, eager: bool) -> torch.Tensor:
@@ -73,7 +73,7 @@ class _Block:
         asking, seen = bounds[0][:, queries, None], bounds[1][:, None, keys]
         self.open = int(np.append((asking.min(1) >= seen[:, 0]).all(0), False).argmin())  # first keys, which all see
         self.asking, self.seen = upload(asking, device), upload(seen[..., self.open :].copy(), device)
-        self._kept = self._mask() if len(keys) <= _CUT_AT else None
+        self._kept = self._mask() if len(keys) <= 2 * _CUT_AT else None
 
     def _mask(self) -> torch.Tensor:
         margin = functools.reduce(torch.minimum, map(torch.sub, self.asking, self.seen))
