@@ -20,7 +20,8 @@ from raytune_vlm.events import NoteEvent
 from raytune_vlm.jobs.prepare.features import training_visits, with_features
 from raytune_vlm.jobs.prepare.splits import SPLITS, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
-from raytune_vlm.jobs.ray.runtime import Runtime, gpu_has_bf16
+from raytune_vlm.jobs.ray import cards
+from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.lifecycle import begin, inputs_of, recorded, require_same_settings, training_spec
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.reporting.examples import Scored
@@ -45,8 +46,8 @@ class Laptop(Runtime):
     def device(self):
         return "gpu" if self.scale.device == "gpu" else "cpu"
 
-    def has_bf16(self):
-        return gpu_has_bf16()
+    def _probe(self):
+        return cards.probe()
 
 
 class Ready:

@@ -19,6 +19,9 @@ class FeatureWriter:
 
     @functools.cached_property
     def encode(self) -> Callable[[Sequence[Arrays]], list[Arrays]]:
+        from raytune_vlm.models.gpu import use_gpu
+
+        use_gpu(self.placement.device)
         return self.task.build_encoder(self.placement)
 
     def write(self, pixels: Mapping[str, Arrays]) -> None:

@@ -99,8 +99,12 @@ class TaskBuilder(ABC):
         """Why the model cannot train under ZeRO-3, or None where it can."""
         return None
 
+    def overflows_fp16(self) -> bool:
+        """Whether its activations pass fp16's range, so that a GPU without bf16 should take fp32."""
+        return False
+
     def footprint(self) -> Footprint | None:
-        """The model's size, for the estimate of memory in `check`. It is asked after `fit`, and loads no weights."""
+        """The model's size, for `check` and a GPU's batches. It is asked after `fit`, and loads no weights."""
         return None
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.plan import WINDOW_SHARDS, Draw, Plan, balance
 from raytune_vlm.data.shards import ShardImages, read_rows
-from raytune_vlm.tasks.protocol import Sample, Step, TaskCollator
+from raytune_vlm.tasks.protocol import Batch, Sample, Step, TaskCollator
 
 # Shards are named by content, so what a loader process has read stays true.
 _rows = functools.lru_cache(4 * WINDOW_SHARDS)(read_rows)
@@ -34,6 +34,7 @@ class StepMaker:
     budget: int
     training: bool
     key: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a loader process keep its copy between calls
+    most_samples: int | None = None  # in a batch
 
     def __call__(self, number: int) -> Step:
         draws = self.plan.draws(number)
@@ -43,4 +44,12 @@ class StepMaker:
             {"id": sample.row["id"], "place": draw[:3], **({} if self.training else self.task.reference(sample.row))}
             for draw, sample in zip(own, samples, strict=True)
         ]
-        return Step(number, self.task.collate(samples, self.budget, self.training) if samples else [], about)
+        return Step(number, self._collate(samples), about)
+
+    def _collate(self, samples: list[Sample]) -> list[Batch]:
+        size = self.most_samples or len(samples) or 1
+        return [
+            replace(batch, members=[start + member for member in batch.members])
+            for start in range(0, len(samples), size)
+            for batch in self.task.collate(samples[start : start + size], self.budget, self.training)
+        ]

@@ -9,13 +9,16 @@ from typing import Any
 import deepspeed
 import torch
 
-from raytune_vlm.errors import RunError
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.models.gpu import use_gpu
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement, Task
 from raytune_vlm.training.layout import Layout, clips_itself
 from raytune_vlm.training.peers import Peers
 from raytune_vlm.training.settings import TrainSettings
 from raytune_vlm.training.state import State
+
+WIDER_PRECISION = "set train.precision to bf16 or, on a GPU without it, to fp32"
 
 
 class PartNorms:
@@ -50,6 +53,7 @@ class Engine:
         self, task: Task, train: TrainSettings, layout: Layout, device: torch.device, checkpointing: bool
     ) -> None:
         self.task, self.train, self.layout = task, train, layout
+        use_gpu(device)
         # It only speeds up CPU collectives, and compiling it takes a minute and a C++ compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # DeepSpeed picks its GPU by this; Ray's need not match
@@ -110,9 +114,11 @@ class Engine:
             for part, parameters in self.model.parts.items()
             for parameter in parameters
         ]
-        self.step([self.task.filler()], {}, Request(encode=self.model.encoder_trains), 0.0, self.train)
+        totals, _ = self.step([self.task.filler()], {}, Request(encode=self.model.encoder_trains), 0.0, self.train)
         for hook in hooks:
             hook.remove()
+        if self.layout.precision == "fp16" and (self.skipped or not totals.isfinite().all()):
+            raise UserError(f"this model overflows in fp16 before it has trained at all; {WIDER_PRECISION}")
         if missed := self.model.parts.keys() - reached:
             raise RunError(f"the part '{min(missed)}' was asked to train, but no gradient reaches it")
         self.state.start(self.model.initial_weights())

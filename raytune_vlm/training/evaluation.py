@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from raytune_vlm.errors import UserError
+from raytune_vlm.models.gpu import use_gpu
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Batch, Placement, Step, TaskBuilder, TaskScorer
 from raytune_vlm.training.checkpoints import Kept
+from raytune_vlm.training.memory import SCORED_AT_ONCE
 
-BATCH_SIZE = 64  # samples a worker takes at a time
+BATCH_SIZE = SCORED_AT_ONCE
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Scorer:
         max_new_tokens: int,
         checkpoint: tuple[str, int] | None = None,
     ) -> None:
+        use_gpu(device)
         torch.manual_seed(task.seed)  # as the engine does, for frozen weights that start at random
         self.model = task.build(Placement(device, precision)).to(device).eval()
         weights = Kept(checkpoint[0]).weights(checkpoint[1]) if checkpoint else self.model.initial_weights()

@@ -21,10 +21,11 @@ from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.checkpoints import Checkpoints, Progress
-from raytune_vlm.training.engine import Engine
+from raytune_vlm.training.engine import WIDER_PRECISION, Engine
 from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
 from raytune_vlm.training.feed import Stream, agree, ahead, stream_here
 from raytune_vlm.training.journal import Journal, finite
+from raytune_vlm.training.memory import Budget
 from raytune_vlm.training.peers import Peers
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
@@ -56,6 +57,7 @@ class Loop:
     stopping: Callable[[], bool] = lambda: False  # asked during an evaluation, which `signal` is not
     peers: Peers = field(default_factory=Peers)
     sweep_metric: str | None = None  # in a trial, what each evaluation must give
+    scoring_budget: Budget | None = None  # default: twice the training budget
 
     def __post_init__(self) -> None:
         self.task, self.train = self.engine.task, self.engine.train
@@ -130,7 +132,7 @@ class Loop:
             raise RunError(
                 f"the loss or its gradient is not finite (NaN) at step {step.number}, on the records "
                 f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; "
-                "try a lower train.lr, with another output."
+                f"{self._advice(step.number)}, with another output."
             )
         seconds, waited = time.perf_counter() - started, float(table[:, 0].max())
         self._spent["training"] += seconds
@@ -143,6 +145,12 @@ class Loop:
         line |= {"samples_per_second": agreed.samples / seconds, "tokens_per_second": agreed.tokens / seconds}
         self._record(line | {"data_wait_seconds": waited})
         self._tell(ProgressEvent("Training", step.number, self.plan.steps, loss))
+
+    def _advice(self, step: int) -> str:
+        """For a loss that is not finite. No update comes before the first, so the learning rate cannot be its cause."""
+        if self.engine.layout.precision != "fp16":
+            return "try a lower train.lr"
+        return f"fp16 may have overflowed, so {WIDER_PRECISION}{', or try a lower train.lr' * (step > 1)}"
 
     def _must_encode(self, any_rank_does: bool) -> bool:
         """Ranks must run the same modules when calling one gathers its weights or reduces its gradients."""
@@ -195,8 +203,8 @@ class Loop:
         self._saved = progress.step
 
     def _steps(self, plan: Plan, first: int, training: bool) -> Generator[Step, None, None]:
-        budget = self.budget if training else 2 * self.budget  # scoring keeps no activations
-        maker = StepMaker(self.task, plan, self.peers.rank, self.peers.world, budget, training)
+        tokens, samples = (self.budget, None) if training else self.scoring_budget or (2 * self.budget, None)
+        maker = StepMaker(self.task, plan, self.peers.rank, self.peers.world, tokens, training, most_samples=samples)
         numbers = range(first, plan.steps + 1)
         return ahead(self.stream(maker, numbers), numbers, self.engine.model.placement.device)
 

@@ -17,9 +17,7 @@ from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.summary import leaks
 from raytune_vlm.tasks.protocol import Task, TaskReader
 from raytune_vlm.training.layout import Layout
-
-_PROCESS_BYTES = 1.0e9  # a worker's libraries, or on a GPU the CUDA context and its work space
-_QUANTISED_BYTES = {"nf4": 0.55, "int8": 1.0}  # a weight, with its share of the scales
+from raytune_vlm.training.memory import SCORED_AT_ONCE, Budget, Memory
 
 
 def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: Sink) -> dict[str, Any]:
@@ -34,7 +32,7 @@ def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: 
         "steps": plan.steps,
         "rejects": list(splits.rejects),
         "tokens": round(tokens),
-        "memory": (size := task.footprint()) and _memory(recipe, layout, size, plan),
+        "memory": (size := task.footprint()) and _memory(recipe, layout, size, plan, splits),
         "cache_bytes": {"shards": sum(n or 0 for n, _ in stamps), "features": feature_bytes(encoded, layout.precision)},
         "overlap": {name: _overlap(task, splits.shards("train"), splits.shards(name)) for name in SPLITS[1:]},
     }
@@ -49,29 +47,24 @@ def _lengths(shards: Sequence[Shard], count: int) -> dict[str, int]:
     return {"samples": count, "shortest": shortest, "mean": mean, "longest": longest}
 
 
-def _memory(recipe: Recipe, layout: Layout, size: Footprint, plan: Plan) -> dict[str, Any]:
-    """On the device of one of the fewest workers that the recipe allows."""
-    scale = recipe.scale
-    width, gpu = 4 if layout.precision == "fp32" else 2, layout.device == "gpu"
+def _memory(recipe: Recipe, layout: Layout, size: Footprint, plan: Plan, splits: Splits) -> dict[str, Any]:
+    """On the device of one of the fewest workers that the recipe allows.
 
-    def share(stage: int, offloaded: bool) -> float:
-        return 0 if gpu and offloaded else 1 / scale.fewest if layout.zero >= stage else 1
-
-    weights: float = (size.frozen + size.trainable - size.quantised) * width
-    weights += size.quantised * _QUANTISED_BYTES.get(recipe.model.quantization or "", width)
-    state = 2 if recipe.train.optimizer == "adamw_8bit" else 8  # Adam's two moments
-    state += 4 * bool(width == 2 or layout.zero) + 4 * bool(recipe.train.ema)  # fp32 masters, and their average
-    training = state * share(1, scale.offload_optimizer) + width * share(2, scale.offload_optimizer)
-    # A GPU's micro-batch is sized to fill it, so what matters there is the least that has to fit.
+    A GPU's batches are sized to fill it, so what matters there is the least that has to fit: the longest sample.
+    """
+    scale, gpu = recipe.scale, layout.device == "gpu"
+    memory = Memory(size, layout, scale, recipe.eval, recipe.model.quantization, recipe.train, scale.fewest)
+    budget = scale.micro_batch_tokens or (0 if gpu else size.cpu_tokens)
     longest = max(shard.longest for one in plan.sets for shard in one.shards)
     step = longest * -(-max(phase.batch_size for phase in plan.phases) // scale.fewest)
-    tokens = max(min(scale.micro_batch_tokens or (0 if gpu else size.cpu_tokens), step), longest)
-    parts = {
-        "weights": weights * share(3, scale.offload_parameters),
-        "gradients and optimizer": size.trainable * training,
-        "activations": tokens * size.activations.per_token(scale.gradient_checkpointing) * width,
-        "overhead": _PROCESS_BYTES,
-    }
+    tokens = max(min(budget, step), longest)
+    parts = memory.resident() | {"activations": memory.to_train(tokens)}
+    if scored := splits.shards(*SPLITS[not recipe.eval.train_samples :]):
+        longest, shortest = max(shard.longest for shard in scored), min(shard.shortest for shard in scored)
+        samples = 1 if gpu else min(SCORED_AT_ONCE, sum(shard.tokens for shard in scored) // max(shortest, 1))
+        pack = Budget(max(min(2 * budget, samples * longest), longest), samples)
+        if (more := memory.to_score(pack) - parts["activations"]) > 0:  # the two never run at once
+            parts["more for scoring"] = more
     if not gpu:
         from raytune_vlm.training.checkpoints import PIECE_BYTES
 

@@ -16,7 +16,7 @@ from typing import Any, Self
 import psutil
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.jobs.ray import reaper
+from raytune_vlm.jobs.ray import cards, reaper
 from raytune_vlm.jobs.ray.shared_paths import require_shared
 from raytune_vlm.models.settings import Device
 from raytune_vlm.recipe import Recipe
@@ -86,7 +86,7 @@ class Runtime:
         self.scale, self.runs, self._dashboard = scale, runs, dashboard
         self._stack = ExitStack()
         self.started = False
-        self._asked: dict[str, bool] = {}
+        self._asked: dict[str, cards.Card | UserError] = {}
         self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
 
     def __enter__(self) -> Self:
@@ -162,20 +162,34 @@ class Runtime:
             return self.scale.device
         if self.local and (not glob.glob("/dev/nvidia[0-9]*") + glob.glob("/dev/kfd") + glob.glob("/dev/dxg")):
             return "cpu"  # known without starting Ray
-        return "gpu" if self.resources().get("GPU") else "cpu"
+        if self.resources().get("GPU"):
+            return "gpu"
+        if self.local and cards.installed():
+            raise UserError("this machine's NVIDIA driver does not answer; see `nvidia-smi`, or set scale.device=cpu")
+        return "cpu"
 
-    def has_bf16(self) -> bool:
-        """Asks a GPU once, waiting for one if the cluster has yet to scale up."""
+    def card(self) -> cards.Card:
+        """Asks a GPU once, waiting for one if the cluster has yet to scale up. Raises UserError if it is unusable."""
+        if "card" not in self._asked:
+            self._asked["card"] = self._probe()
+        if isinstance(found := self._asked["card"], UserError):
+            raise found
+        return found
+
+    def _probe(self) -> cards.Card | UserError:
         import ray
 
-        if "bf16" not in self._asked:
-            self.require_room()
-            self._asked["bf16"] = ray.get(ray.remote(num_cpus=0, num_gpus=1)(gpu_has_bf16).remote())
-        return self._asked["bf16"]
+        self.require_room()
+        return ray.get(ray.remote(num_cpus=0, num_gpus=1)(cards.probe).remote())
+
+    def has_bf16(self) -> bool:
+        return self.card().has_bf16
 
     def layout(self, recipe: Recipe) -> Layout:
-        device = self.device()
-        return recipe.layout(device, device == "gpu" and recipe.train.precision == "auto" and self.has_bf16())
+        if (device := self.device()) == "cpu":
+            return recipe.layout(device)
+        train = recipe.train.model_copy(update={"precision": cards.precision(recipe, self.card())})
+        return recipe.model_copy(update={"train": train}).layout(device)
 
     def cpus_per_worker(self) -> int:
         return self.scale.cpus_per_worker or (max(cores() // (self.scale.most * self.runs), 1) if self.local else 1)

@@ -9,11 +9,13 @@ from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.events import Sink
 from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.training.layout import Layout
+from raytune_vlm.training.memory import Budget, Memory
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
 
 if TYPE_CHECKING:
     import torch
 
+    from raytune_vlm.tasks.model import TaskModel
     from raytune_vlm.training.loop import Loop
 
 
@@ -32,10 +34,22 @@ class TrainingSpec:
 
     def loop(self, device: "torch.device", sink: Sink, **hooks: Any) -> "Loop":
         """Builds the model and the engine, in a process group that is already set up."""
+        import torch
+
         from raytune_vlm.training.engine import Engine
         from raytune_vlm.training.loop import Loop
 
         engine = Engine(self.task, self.train, self.layout, device, self.scale.gradient_checkpointing)
-        budget = self.scale.micro_batch_tokens or engine.model.token_budget()
+        budget, hooks["scoring_budget"] = self.budgets(engine.model, torch.distributed.get_world_size())
         hooks["sweep_metric"] = self.sweep_metric
         return Loop(engine, self.plan, self.splits, self.scoring, self.output, budget, sink, self.untuned, **hooks)
+
+    def budgets(self, model: "TaskModel", workers: int) -> tuple[int, Budget | None]:
+        """For training and for scoring. On a GPU they are held to what `check` counts."""
+        from raytune_vlm.models.gpu import card_bytes
+
+        given, card = self.scale.micro_batch_tokens, card_bytes(model.placement.device)
+        if not card or not (size := self.task.footprint()):
+            return given or model.token_budget(), None
+        memory = Memory(size, self.layout, self.scale, self.scoring, self.task.model.quantization, self.train, workers)
+        return given or memory.training_budget(card, model.token_budget()), memory.scoring_budget(card)

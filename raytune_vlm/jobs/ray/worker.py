@@ -58,7 +58,11 @@ def _join(gpu: bool) -> Any:
     from ray.train.collective import broadcast_from_rank_zero
     from ray.train.torch import get_device
 
+    from raytune_vlm.models.gpu import use_gpu
+
     context, device = ray.train.get_context(), get_device()
+    if gpu and device.type == "cpu":  # Ray's answer where CUDA cannot start
+        use_gpu(torch.device("cuda"))
     rank, world = context.get_world_rank(), context.get_world_size()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")

@@ -1,6 +1,7 @@
 """Answers single prompts in this process, since starting Ray would take longer than the answer."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.errors import UserError
-from raytune_vlm.jobs.ray.runtime import gpu_has_bf16
+from raytune_vlm.jobs.ray import cards
+from raytune_vlm.models.settings import Precision
 from raytune_vlm.recipe import Recipe, absolute
 from raytune_vlm.tasks.reading import collect, plan_readings, run_here
 from raytune_vlm.tasks.steps import StepMaker
@@ -26,12 +28,15 @@ class Answerer:
 
         from raytune_vlm.training.evaluation import Scorer
 
-        gpu = self.recipe.scale.device != "cpu" and torch.cuda.is_available()
-        precision: Any = self.recipe.train.precision if gpu else "fp32"
-        if precision == "auto":
-            precision = "bf16" if gpu_has_bf16() else "fp16"
-        device = torch.device("cuda" if gpu else "cpu")
-        return Scorer(self.task, device, precision, True, self.recipe.eval.max_new_tokens)
+        wanted, device = self.recipe.scale.device, "cpu"
+        precision: Precision = "fp32"
+        if wanted != "cpu" and (cards.installed() or torch.cuda.device_count()):
+            if isinstance(card := cards.probe(), UserError):
+                raise card
+            device, precision = "cuda", cards.precision(self.recipe, card)
+        elif wanted == "gpu":  # a run from a cluster may be asked on a laptop
+            print("scale.device is gpu, but this machine has none, so the CPU answers.", file=sys.stderr)
+        return Scorer(self.task, torch.device(device), precision, True, self.recipe.eval.max_new_tokens)
 
     def __call__(self, prompt: str, images: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
         """The prompt goes through the same reader as training data, so the model sees it the same way."""
