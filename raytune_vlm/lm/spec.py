@@ -14,7 +14,7 @@ from raytune_vlm.models.decoders import why_not_packable
 from raytune_vlm.models.families import family_of
 from raytune_vlm.models.families.generic import Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
-from raytune_vlm.models.footprint import Activations, in_decoder_layer
+from raytune_vlm.models.footprint import Activations, of_language_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint
 
@@ -77,9 +77,7 @@ class ModelSpec:
         return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
 
     def activations(self, model: Any) -> Activations:
-        config = model.config.get_text_config()
-        logits = 6 * config.vocab_size if self.why_not_packed or not self.fast.label_logits else 0
-        return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
+        return of_language_model(model, self)
 
     def pixels(self, image: bytes) -> Arrays:
         clip = as_clip(image)
@@ -90,12 +88,4 @@ class ModelSpec:
         share, mix = self.fast.shared_prefix, self.fast.packing
         collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
         generic = self.tokeniser.generic if self.family.generic else None  # other families need no processor here
-        if generic is None:
-            return collator(samples, budget)
-        batches = collator(samples, 1)
-        for batch in batches:  # one sample each: only the model's family knows how to pad its images
-            sample = samples[batch.members[0]]
-            images = [decode(sample.image(key)) for key in sample.row["images"]]
-            batch.arrays |= generic.inputs(batch.arrays["ids"][0], images)
-            batch.encodes = bool(images)
-        return batches
+        return generic.collate(collator, samples, budget) if generic else collator(samples, budget)
