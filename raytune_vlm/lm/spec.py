@@ -7,9 +7,11 @@ from raytune_vlm.data.batches import Arrays, Batch, Sample
 from raytune_vlm.data.images import decode
 from raytune_vlm.data.video import as_clip
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models import experts
 from raytune_vlm.models.decoders import why_not_packable
 from raytune_vlm.models.families import family_of
 from raytune_vlm.models.families.generic import Generic
@@ -58,6 +60,7 @@ class ModelSpec:
             raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
         moved = bool(self.adapter) and self.files.name != model.name
         notes = self._notes + [f"The adapter goes on {self.files.name}, which it was trained over."] * moved
+        notes += experts.notes(self.files.config, model, lora, packed=not reason)
         chooses = model.parts or model.freeze_layers or lora.targets or lora.regex or lora.exclude
         if chooses or reason or self.adapter:  # worth the seconds that importing the model's code takes
             from raytune_vlm.models import saving, tuning
@@ -67,7 +70,7 @@ class ModelSpec:
                 tuning.apply(skeleton, selection, lora)
                 saving.match_adapter(self.adapter, skeleton, lora)
         off = "Cached image features, packing" if self.family.generic else "Packing"
-        return notes + [f"{off}, shared prefixes and label-only logits are off: {reason}."] * bool(reason)
+        return notes + [f"{off} and shared prefixes are off: {reason}."] * bool(reason)
 
     def skeleton(self) -> tuple[Any, Any]:
         """The model without weights, and which of its modules are to train."""
@@ -87,5 +90,7 @@ class ModelSpec:
         """Of rows with `Tokens.columns`. They are padded where they cannot be packed."""
         share, mix = self.fast.shared_prefix, self.fast.packing
         collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
+        if self.family.lone_images_differ:
+            return image_forms.collate(collator, samples, budget)
         generic = self.tokeniser.generic if self.family.generic else None  # other families need no processor here
         return generic.collate(collator, samples, budget) if generic else collator(samples, budget)

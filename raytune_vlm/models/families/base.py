@@ -18,6 +18,7 @@ class Family:
     pixel_axis = 0  # along which the processor's outputs for several images are joined
     grid_positions = False  # whether an image's tokens form one grid, with three-axis rotary positions
     video_inputs: ClassVar[tuple[str, ...]] = ()  # the processor's names for a clip's `pixel_inputs`
+    lone_images_differ = False  # whether the processor gives an image another form when its sample has others
     generic = False  # whether only the model's own forward pass knows how images go in
 
     def towers_in(self, model: Any) -> Towers:
