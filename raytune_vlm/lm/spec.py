@@ -7,14 +7,16 @@ from raytune_vlm.data.batches import Arrays, Batch, Sample
 from raytune_vlm.data.images import decode
 from raytune_vlm.data.video import as_clip
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models import experts
 from raytune_vlm.models.decoders import why_not_packable
 from raytune_vlm.models.families import family_of
 from raytune_vlm.models.families.generic import Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
-from raytune_vlm.models.footprint import Activations, in_decoder_layer
+from raytune_vlm.models.footprint import Activations, of_language_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint
 
@@ -58,6 +60,7 @@ class ModelSpec:
             raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
         moved = bool(self.adapter) and self.files.name != model.name
         notes = self._notes + [f"The adapter goes on {self.files.name}, which it was trained over."] * moved
+        notes += experts.notes(self.files.config, model, lora, packed=not reason)
         chooses = model.parts or model.freeze_layers or lora.targets or lora.regex or lora.exclude
         if chooses or reason or self.adapter:  # worth the seconds that importing the model's code takes
             from raytune_vlm.models import saving, tuning
@@ -67,7 +70,7 @@ class ModelSpec:
                 tuning.apply(skeleton, selection, lora)
                 saving.match_adapter(self.adapter, skeleton, lora)
         off = "Cached image features, packing" if self.family.generic else "Packing"
-        return notes + [f"{off}, shared prefixes and label-only logits are off: {reason}."] * bool(reason)
+        return notes + [f"{off} and shared prefixes are off: {reason}."] * bool(reason)
 
     def skeleton(self) -> tuple[Any, Any]:
         """The model without weights, and which of its modules are to train."""
@@ -77,9 +80,7 @@ class ModelSpec:
         return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
 
     def activations(self, model: Any) -> Activations:
-        config = model.config.get_text_config()
-        logits = 6 * config.vocab_size if self.why_not_packed or not self.fast.label_logits else 0
-        return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
+        return of_language_model(model, self)
 
     def pixels(self, image: bytes) -> Arrays:
         clip = as_clip(image)
@@ -89,5 +90,7 @@ class ModelSpec:
         """Of rows with `Tokens.columns`. They are padded where they cannot be packed."""
         share, mix = self.fast.shared_prefix, self.fast.packing
         collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
+        if self.family.lone_images_differ:
+            return image_forms.collate(collator, samples, budget)
         generic = self.tokeniser.generic if self.family.generic else None  # other families need no processor here
         return generic.collate(collator, samples, budget) if generic else collator(samples, budget)
