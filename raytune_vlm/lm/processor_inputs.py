@@ -16,10 +16,6 @@ PER_TOKEN, PER_IMAGE = "token.", "image."  # prefixes of a batch's arrays that g
 Images = Sequence[Sequence[PIL.Image.Image]]  # of each row
 
 
-class _Unbatchable(Exception):
-    """The processor treats these samples differently together."""
-
-
 class ProcessorInputs:
     """The processor never sees users' text: it gets the images alone, with an end token around each."""
 
@@ -55,7 +51,7 @@ class ProcessorInputs:
         origin = np.zeros_like(ids)
         for row, (is_image, was_image) in enumerate(zip(self._of_images(ids), self._of_images(own), strict=True)):
             if len(ids) > 1 and is_image.sum() != was_image.sum():
-                raise _Unbatchable
+                raise ValueError("the processor gives these images other tokens together")
             origin[row] = np.append(-1, np.flatnonzero(was_image))[np.cumsum(is_image)] + ~is_image
         by_token = {name for name, value in made.items() if value.shape[:2] == own.shape and "pixel" not in name}
         made |= {name: made[name][np.arange(len(ids))[:, None], origin] for name in by_token}
@@ -80,7 +76,7 @@ class ProcessorInputs:
                 try:
                     arrays = batch.arrays | self.inputs(batch.arrays["ids"], images, prefixes)
                     made.append(replace(batch, arrays=arrays, encodes=bool(images[0])))
-                except (_Unbatchable, ValueError, RuntimeError):
+                except Exception:  # a processor may take one text only, or have no padding. Any other fault recurs below
                     if len(rows) == 1:
                         raise
                     made += batches(batch.members, 1)

@@ -123,6 +123,7 @@ def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision,
             dtype=DTYPES[precision],
             attn_implementation={"auto": None, "flash": "sdpa"}.get(settings.attention, settings.attention),
             weights_only=True,
+            use_kernels=False,  # or it fetches code from the hub, and runs it
             trust_remote_code=not _assembled(files) and settings.trust_remote_code,
             **options,
         )

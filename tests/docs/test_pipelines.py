@@ -37,6 +37,16 @@ def test_visual_chat(shipped, tmp_path):
     assert run.result["after"]["loss"] < run.result["before"]["loss"]
 
 
+FAMILIES = {"qwen3-vl": "qwen3vl", "internvl": "tiny_towers.internvl"}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_recipe(shipped, tmp_path, name):
+    write_screens(tmp_path / "data", "train", 3)
+    run = fit(shipped(name, FAMILIES[name]).to_dict())
+    assert run.loop.plan.sets[0].features and run.result["after"]["loss"] < run.result["before"]["loss"]
+
+
 def test_paper_reviews(shipped, tmp_path):
     papers = [{"Title": f"T{n}", "Abstract": f"A{n}", "Text": "red " * n, "Reviews": [REVIEW] * 2} for n in range(4)]
     (tmp_path / "data").mkdir()
@@ -63,7 +73,7 @@ def test_every_recipe_is_run_by_some_test():
     def cases(test):
         return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
 
-    run = {"visual-chat", "paper-reviews", "sweep"}
+    run = {"visual-chat", "paper-reviews", "sweep", *FAMILIES}
     run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
     for task, tests in (("gui", test_gui_training), ("document", test_document)):
         run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from PIL import Image
 from pytest import approx
 
-from tests.harness import fit, on_two_ranks, read_run, said
+from tests.harness import fit, on_two_ranks, read_run, ready_for, said
 from tests.oracle import Oracle
 
 pytestmark = pytest.mark.slow
@@ -142,7 +142,6 @@ def test_experts_and_newlines_train_in_full_under_zero3(two_ranks, settings, cas
     run, oracle = read_run(two_ranks / f"{case}-full"), WholeSample(settings(case)[0])
     for name, parameter in oracle.model.named_parameters():
         parameter.requires_grad_("visual" not in name and "vision" not in name)
-    from tests.harness import ready_for
     losses, norms = oracle.train(ready_for(*settings(case)).plan(), run.curve("lr"), eps=1e-4)
     assert run.curve() == approx(losses, abs=1e-5) and run.curve("grad_norm") == approx(norms, rel=1e-5)
     saved = type(oracle.model).from_pretrained(run.folder / "model")
