@@ -136,7 +136,7 @@ class Trace(TorchDispatchMode):
         self.waits[f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"] += 1
 
     def _move(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-        if not non_blocking or source.untyped_storage() not in self._pinned:
+        if source.numel() and not (non_blocking and source.untyped_storage() in self._pinned):
             self._wait()
         if not target.is_meta:
             return target.copy_(self._read(source))
