@@ -22,7 +22,7 @@ _INPUTS = re.compile(
     r"(_[a-j]|_text|_list)?|[a-e]|(document|doc|table|input|premise|hypothesis|fact|background|knowledge|schema)s?"
     r"|(ctx|code|prefix|instruction|system|tool|function|tool_call|message|conversation|object|word|ocr|frame)s?"
     r"|(prompt|question|query|content|value|part|reasoning|reasoning_content|thinking|thought|video|audio)s?"
-    r"|(\w+_)?(chosen|rejected)(_\w+)?"
+    r"|(\w+_)?(chosen|rejected)(_\w+)?|chat_template_kwargs"
 )
 _FLAGS = re.compile(r"(\w+_)?loss(_\w+)?|(sample_)?weight|label|kto_tag|train(able)?|(is_)?(correct|desirable)")
 _NEGATED_FLAGS = re.compile(r"mask(ed)?|ignored?|skip|no_loss|(is_)?(bad|wrong|negative|impossible)")

@@ -83,12 +83,15 @@ def place_media(turns: list[Turn], fields: Fields, marks_are_text: bool) -> None
     images = [image for at, image in enumerate(images) if at not in named]
     for kind, given in ((Video, videos), (Image, images)):
         places = [(turn, at) for turn in turns for at, part in enumerate(turn.parts) if part == kind(None)]
+        name = kind.__name__.lower()
         if (places or kind in has_parts) and len(places) != len(given):
-            name = kind.__name__.lower()
             raise RecordError(f"it has {len(places)} <{name}> mark(s) but {len(given)} {name}(s)")
         for (turn, at), reference in zip(places, given, strict=False):
             turn.parts[at] = kind(reference)
         if given and not places:
+            answers = (part for turn in turns if turn.role == "assistant" for part in turn.parts)
+            if any(isinstance(part, Text) and f"<{name}>" in part.text for part in answers):
+                raise RecordError(f"its only <{name}> mark is in an answer, and a model here writes only text")
             if (first := next((turn for turn in turns if turn.role == "user"), None)) is None:
                 raise RecordError("it has images but no user turn to put them in")
             first.parts[:0] = map(kind, given)

@@ -187,6 +187,7 @@ def test_boxes_are_in_the_familys_coordinates_on_the_resized_image(read, tmp_pat
         (chat(parts({"type": "text", "words": "a"}), answer()), "no 'text' field"),
         (chat(ASKED | {"content": "<image 2>"}, answer(), images=["a.png"]), "refers to image 2"),
         (chat(ASKED, answer(weight=-1)), "must be 0 or more"),
+        (chat(ASKED, answer("<image>"), images=["a.png"]), "mark is in an answer"),
         (chat(answer()), "no assistant turn to learn from"),
     ],
 )

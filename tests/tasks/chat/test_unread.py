@@ -20,6 +20,7 @@ PASSAGE = "The square is red today."
         {"choices": ["top", "red"]},
         {"choices": {"text": ["top", "red"], "label": ["A", "B"]}},
         {"anything": PASSAGE},
+        {"chat_template_kwargs": {"enable_thinking": False}},
         {"photo": "other.png"},
         {"sound": ["a.WAV"]},
         {"audio": {"path": "a.flac"}},
