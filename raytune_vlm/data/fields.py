@@ -112,6 +112,8 @@ class Fields:
 
     def get(self, *names: str) -> Any:
         """The value under the first name, or else under one of its usual other spellings."""
+        if names[0] in self.renamed:  # the recipe has chosen another field over the one of this name
+            self._use.metadata.add(names[0])
         if (key := self._key(names)) is None:
             return None
         self._use.read.add(key)

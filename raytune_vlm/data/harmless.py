@@ -5,15 +5,15 @@ from typing import Any
 
 from raytune_vlm.data.fields import Fields
 from raytune_vlm.data.images import is_embedded, split_page
+from raytune_vlm.data.unread import VERDICT
 
-_VERDICT = re.compile(r"[\d.+-]*|false|no|bad|wrong|incorrect|invalid|negative|rejected|fail(ed|ure)?|undesirable")
 _OWN_NAME = re.compile(r"(image|img|file|screenshot)[ _-]?(local_name|(file_?)?name|path|url)?|path|name")
 _ORIGIN = re.compile(r"(source|origin|original|pdf|doc|document|file)[ _-]?((file_?)?name|path|file|url|pdf)?")
 
 
 def declare_class(fields: Fields) -> None:
     """A `label` such as `button` or `invoice` is no loss flag."""
-    if isinstance(label := fields.values.get("label"), str) and not _VERDICT.fullmatch(label.strip().lower()):
+    if isinstance(label := fields.values.get("label"), str) and not VERDICT.fullmatch(label.strip().lower()):
         fields.metadata("label")
 
 

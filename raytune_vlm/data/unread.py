@@ -25,6 +25,7 @@ _INPUTS = re.compile(
     r"|(\w+_)?(chosen|rejected)(_\w+)?|chat_template_kwargs"
 )
 _FLAGS = re.compile(r"(\w+_)?loss(_\w+)?|(sample_)?weight|label|kto_tag|train(able)?|(is_)?(correct|desirable)")
+VERDICT = re.compile(r"[\d.+-]*|false|no|bad|wrong|incorrect|invalid|negative|rejected|fail(ed|ure)?|undesirable")
 _NEGATED_FLAGS = re.compile(r"mask(ed)?|ignored?|skip|no_loss|(is_)?(bad|wrong|negative|impossible)")
 _METADATA = re.compile(
     r"(\w+_)?(id|uid|uuid|idx|index|source|origin|license|licence|citation|credit|date|time|timestamp|type|category"
@@ -161,8 +162,8 @@ def _matters(name: str, value: Any, use: Use, known: Sequence[str], labelled: bo
     if _NEGATED_FLAGS.fullmatch(word):
         return labelled and said not in ("false", "0", "0.0", "no")
     if _FLAGS.fullmatch(word):
-        is_copy = word == "label" and said in known and said not in ("false", "0")
-        return labelled and said not in ("true", "1", "1.0", "yes") and not is_copy
+        is_answer = word == "label" and _is_answer(said, known)
+        return labelled and said not in ("true", "1", "1.0", "yes") and not is_answer
     if "*" in use.metadata:
         return False
     leaves = list(_leaves(value))
@@ -178,6 +179,14 @@ def _matters(name: str, value: Any, use: Use, known: Sequence[str], labelled: bo
     if _INPUTS.fullmatch(word):
         return bool(new)
     return not _METADATA.fullmatch(word) and any(len(re.findall(r"[^\W\d]{2,}", text)) >= _words(text) for text in new)
+
+
+def _is_answer(label: str, known: Sequence[str]) -> bool:
+    """It is a text that was read, or the short answer in one. A verdict may be a word of any text, so needs tags."""
+    if VERDICT.fullmatch(label):
+        is_whole = label in known and label not in ("false", "0")
+        return is_whole or any(re.search(rf"<answer>\s*{re.escape(label)}\s*<", text) for text in known)
+    return any(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", text) for text in known)
 
 
 def _words(text: str) -> int:

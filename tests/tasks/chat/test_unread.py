@@ -101,3 +101,13 @@ def test_check_and_preview_name_them_and_check_shows_a_sample(recipe, tmp_path, 
     assert "`context` is not read" in page and "`qid` (1" in page and "<b>top" not in page
     raytune_vlm.check(recipe, [*data, "data.train.0.ignore=[context]"])
     assert "«red<|im_end|>»" in (output := capfd.readouterr().out) and "1 sample(s) have no image" in output
+
+
+def test_a_short_and_a_long_answer_side_by_side_stop_nothing(read):
+    labels = ("0", "No", "46.5", "top left")
+    records = [{"question": "what", "answer": f"{PASSAGE}<answer>{one}</answer>", "label": one} for one in labels]
+    assert read(records, "qa", fields={"answer": "label"})[0] == [exchange("what", one) for one in labels]
+    assert not read.ready.faults and "fields not read: `answer` (4," in read.said
+    assert len(read(None, "qa")[0]) == 4 and not read.ready.faults
+    read([{"question": "what", "answer": "There is no 0 here.", "label": one} for one in ("no", 0)], "qa")
+    assert "`label` is not read, and may change what 2 record(s)" in read.ready.faults[0]
