@@ -78,7 +78,8 @@ class Tokeniser:
         self.image_id = self.tokenizer.convert_tokens_to_ids(token) if token else None
         self.expansion = functools.lru_cache(4096)(self._expand)
         self.generic = ProcessorInputs(processor) if family.generic else None
-        self._spellings = functools.lru_cache(4096)(self.generic.spellings) if self.generic else None
+        spelled = family.generic or family.image_text_merges
+        self._spellings = functools.lru_cache(4096)(ProcessorInputs(processor).spellings) if spelled else None
         bos = self.tokenizer.bos_token_id
         self._bos = bos if family.bare_template and self.tokenizer("")["input_ids"][:1] == [bos] else None
 
@@ -146,6 +147,8 @@ class Tokeniser:
             weights[(offsets[:, 1] > start) & (offsets[:, 0] < stop)] = weight
         weights[0] = 0
         ids, widths, grids = self._with_media(ids, media, {at: grid for at, (_, grid) in clips.items()})
+        if self._spellings and not self.generic:
+            ids, grids = self.family.number_images(self.processor, ids, self._spellings(sizes))
         weights, prompt_length = np.repeat(weights, widths), int(widths[offsets[:, 1] <= rendered.prompt_end].sum())
         if rendered.spans and not weights.any():
             raise RecordError("it has no token to learn from")
