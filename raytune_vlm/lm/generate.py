@@ -11,7 +11,7 @@ from raytune_vlm.models.tensors import upload
 
 
 def continue_pack(
-    run: Callable[[torch.Tensor, torch.Tensor, Masked], torch.Tensor],
+    run: Callable[[torch.Tensor, torch.Tensor, Masked, list[int]], torch.Tensor],
     head: Any,
     hidden: torch.Tensor,
     positions: torch.Tensor,
@@ -25,6 +25,7 @@ def continue_pack(
 
     The pass that scored the answers is the prefill too: new tokens see only their own prompt's places in it, so an
     image is computed once for all its questions. `hidden` is [pack, width] and `positions` [axes, pack].
+    `run` is also told which rows of its last call go on.
     """
     device = hidden.device
     seen = np.zeros((len(prompts), len(hidden)), bool)
@@ -44,9 +45,10 @@ def continue_pack(
         if count == max_new_tokens or not any_rank(bool(rows)):
             break
         writing, rows = [writing[row] for row in rows] or [None], rows or [0]
-        visible = torch.cat([visible[rows], torch.eye(len(rows), dtype=torch.bool, device=device)], 1)
-        position = position[:, rows] + 1
-        states = run(chosen[rows][None], position[:, None], Masked(additive(visible, hidden.dtype), eager))[0]
+        kept = upload(np.array(rows), device)
+        visible = torch.cat([visible[kept], torch.eye(len(rows), dtype=torch.bool, device=device)], 1)
+        position = position[:, kept] + 1
+        states = run(chosen[kept][None], position[:, None], Masked(additive(visible, hidden.dtype), eager), rows)[0]
     return answers
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.generate import continue_pack
 from raytune_vlm.lm.model import LanguageModel, Prefill
-from raytune_vlm.models import attention, head, kernels
+from raytune_vlm.models import attention, head, kernels, recurrence
 
 if TYPE_CHECKING:
     from raytune_vlm.lm.spec import ModelSpec
@@ -23,6 +24,18 @@ if TYPE_CHECKING:
 
 def paths_of(batch: Batch) -> list[np.ndarray]:
     return np.split(batch.arrays["paths"], np.cumsum(batch.info["lengths"])[:-1])
+
+
+def prompts_of(batch: Batch) -> list[np.ndarray]:
+    return [path[:length] for path, length in zip(paths_of(batch), batch.info["prompt_lengths"], strict=True)]
+
+
+@dataclass
+class Layout:
+    """How tokens mix. The decoder hands it to each layer as `paths`."""
+
+    attend: Any  # None for padded rows, which take transformers' own attention
+    recurrence: Any  # for linear-attention layers
 
 
 class PackedModel(LanguageModel):
@@ -34,7 +47,10 @@ class PackedModel(LanguageModel):
         if chosen == "flash" and not self.flash:
             raise UserError("model.attention: flash needs an Ampere or later GPU, bf16 or fp16, and no dropout in it")
         # Samples fit Phi-3's short rotary factors. A long answer must not switch them under its own cache.
-        self.decoder.rotary_emb.rope_type = "default"
+        rotary = self.decoder.rotary_emb
+        rotary.rope_type = dict.fromkeys(rotary.rope_type, "default") if type(rotary.rope_type) is dict else "default"
+        self._taps = recurrence.follow_paths(self.decoder)
+        self._cap = getattr(self.net.config, "final_logit_softcapping", None)  # only a text model applies its own
         self._stock_attention = self.decoder.config._attn_implementation
         if fast.fused_layers and not placement.sharded and not fast.compile:
             kernels.fuse_decoder(self.decoder)
@@ -48,40 +64,60 @@ class PackedModel(LanguageModel):
     def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
         made = super().prefill(batch, encode)
         made.cache = DynamicCache() if generating else None
-        made.layout, needed = self.lay_out(batch, made.inputs)
+        made.layout, needed = self.lay_out(batch, made.inputs, generating)
         self._last_mlp.places = needed if self.spec.fast.label_logits else None
         embedded, inner = self._embed(made.inputs, encode)
+        inner["image_at"] = made.inputs.get("image_at")
         made.hidden = self._decode(embedded, made.inputs["positions"], made.layout, made.cache, **inner).flatten(0, 1)
         return made
 
     def log_probs(self, prefill: Prefill) -> torch.Tensor:
         places, targets = prefill.inputs["label_at"], prefill.inputs["label_ids"]
-        if self.spec.fast.label_logits:
+        if not self.spec.fast.label_logits:
+            logits = self.net.lm_head(prefill.hidden)[places]
+        elif self._cap:
+            logits = self.net.lm_head(prefill.hidden.index_select(0, places))
+        else:
             return self.net.lm_head(prefill.hidden.index_select(0, places), targets)
-        return head.log_probs(self.net.lm_head(prefill.hidden)[places], targets)
+        return head.log_probs((logits / self._cap).tanh() * self._cap if self._cap else logits, targets)
 
     def generate(self, prefill: Prefill, max_new_tokens: int, any_rank: Any = bool) -> list[list[int]]:
-        def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked) -> torch.Tensor:
+        def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked, rows: list[int]) -> torch.Tensor:
             embedded = self.net.get_input_embeddings()(ids)
-            return self._decode(embedded, positions, self.continuing(prefill.layout, mask), prefill.cache)
+            return self._decode(embedded, positions, self.continuing(prefill.layout, mask, rows), prefill.cache)
 
-        self._last_mlp.places, batch = None, prefill.batch
-        prompts = [path[:length] for path, length in zip(paths_of(batch), batch.info["prompt_lengths"], strict=True)]
-        start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts
+        self._last_mlp.places = None
+        start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts_of(prefill.batch)
         return continue_pack(run, *start, self.stop_ids, max_new_tokens, any_rank, self.eager)
 
-    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor]) -> tuple[Any, Any]:
-        """How the batch attends, and the places at which the last layer's output is used."""
-        return None if batch.info["padded"] else self._layout(paths_of(batch), batch.info["reused"]), inputs["needed"]
+    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], generating: bool) -> tuple[Layout, Any]:
+        """How the batch's tokens mix, and the places at which the last layer's output is used."""
+        size, mutual = batch.arrays["ids"].size, None
+        if self.family.mutual_images and "image_at" in batch.arrays:
+            mutual = np.isin(np.arange(size), batch.arrays["image_at"])
+        tree = paths_of(batch), batch.info["reused"], prompts_of(batch) if generating else []
+        return self._layout(*tree, size, mutual, batch.info["padded"]), inputs["needed"]
 
-    def continuing(self, layout: Any, mask: attention.Masked) -> Any:
-        """How new tokens attend to a batch that was laid out so."""
-        return mask
+    def continuing(self, layout: Any, mask: attention.Masked, rows: list[int]) -> Layout:
+        """How new tokens mix with a batch that was laid out so."""
+        return Layout(mask, layout.recurrence and layout.recurrence.continuation.keep(rows, self.placement.device))
 
-    def _layout(self, paths: list[np.ndarray], reused: list[int]) -> Any:
+    def _layout(
+        self,
+        paths: list[np.ndarray],
+        reused: list[int],
+        prompts: list[np.ndarray],
+        size: int,
+        mutual: np.ndarray | None = None,
+        padded: bool = False,
+    ) -> Layout:
+        device = self.placement.device
+        scan = recurrence.Recurrence(paths, reused, prompts, size, self._taps, device) if self._taps else None
+        if padded:
+            return Layout(None, scan)
         if self.flash:
-            return attention.Flash(paths, reused, self.placement.device)
-        return attention.Blocks(paths, reused, self.placement.device, self.dtype, self.eager)
+            return Layout(attention.Flash(paths, reused, device, mutual), scan)
+        return Layout(attention.Blocks(paths, reused, device, self.dtype, self.eager, mutual), scan)
 
     def _embed(self, inputs: dict[str, torch.Tensor], encode: bool) -> tuple[torch.Tensor, dict[str, Any]]:
         """The embeddings with the images in them, and the options that carry any inner features to the decoder."""
@@ -99,9 +135,10 @@ class PackedModel(LanguageModel):
 
     def _decode(self, embedded: torch.Tensor, positions: torch.Tensor, layout: Any, cache: Any, **options: Any) -> Any:
         # Set and left, not restored: gradient checkpointing runs the layers again during the backward pass.
-        self.decoder.config._attn_implementation = attention.NAME if layout else self._stock_attention
-        # With padding on the right only, no real token sees any, so a mask of ones is exact.
-        options |= {"paths": layout} if layout else {"attention_mask": torch.ones_like(positions[0])}
+        self.decoder.config._attn_implementation = attention.NAME if layout.attend else self._stock_attention
+        image_at, options["paths"] = options.pop("image_at", None), layout
+        if not layout.attend:
+            options["attention_mask"] = self.family.row_mask(self.decoder.config, embedded, image_at)
         options |= {"position_ids": positions if self.family.grid_positions else positions[0], "cache": cache}
         return self.decoder(inputs_embeds=embedded, use_cache=cache is not None, **options).last_hidden_state
 

@@ -1,5 +1,6 @@
 """A language model before its weights load: its files, family and tokeniser. Loader processes need no torch for it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
 from raytune_vlm.models import experts
-from raytune_vlm.models.decoders import why_not_packable
+from raytune_vlm.models.decoders import left_generic_path, why_not_packable
 from raytune_vlm.models.families import family_of
 from raytune_vlm.models.families.generic import Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
@@ -32,14 +33,27 @@ class ModelSpec:
         self.model, self.lora, self.fast, self.options, self.section = model, lora, fast, options, section
         self.files, self.adapter = find_model(model), earlier_weights(model)[0]
         self.family, self._notes = family_of(self.files.config), check_base(self.adapter, self.files)
-        self.why_not_packed = why_not_packable(self.files.config, options.max_length, model.trust_remote_code)
-        if self.why_not_packed and self.family.towers:
+        self._take_path(why_not_packable(self.files.config, options.max_length, model.trust_remote_code))
+
+    def _take_path(self, why_not_packed: str | None) -> None:
+        self.why_not_packed = why_not_packed
+        if why_not_packed and self.family.towers:
             self.family = Generic(towers=self.family.towers, bare_template=self.family.bare_template)
-        self.key = self.tokens_key(options.for_shards())
+        # The generic path keeps an image's own ids in the shards, so a model that left it has other shards and runs.
+        left = self.family.towers and not why_not_packed and left_generic_path(self.files.config, self.options.max_length)
+        self.path_key = ["numbered images"] if left else []
+        self.key = self.tokens_key(self.options.for_shards())
+
+    def as_first_released(self) -> "ModelSpec":
+        """For a run that began before its model had fast paths: it resumes on the same shards, in the same order."""
+        earlier = copy.copy(self)
+        if self.path_key:
+            earlier._take_path("this run began without them; a new run has them")
+        return earlier
 
     def tokens_key(self, options: dict[str, Any]) -> str:
         remote = ["remote code"] * self.model.trust_remote_code
-        return fingerprint(_TOKENS_VERSION, self.files.text_key, self.model.processor, options, *remote)
+        return fingerprint(_TOKENS_VERSION, self.files.text_key, self.model.processor, options, *remote, *self.path_key)
 
     @property
     def tokeniser(self) -> Tokeniser:

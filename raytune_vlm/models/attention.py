@@ -201,7 +201,7 @@ def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _forward(module: Any, q: Any, k: Any, v: Any, mask: Any, *, paths: Any, scaling: float, **options: Any) -> Any:
-    return paths(q, k, v, scaling, options.get("dropout", 0.0), options.get("sliding_window")), None
+    return paths.attend(q, k, v, scaling, options.get("dropout", 0.0), options.get("sliding_window")), None
 
 
 AttentionInterface.register(NAME, _forward)

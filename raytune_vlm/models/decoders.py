@@ -5,30 +5,44 @@ from typing import Any
 
 from raytune_vlm.models.families import family_of, text_config
 
-# Decoders whose only mixing of tokens is causal attention, and whose logits are a linear map of their output.
-_QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
-_PACKABLE = ("llama", "mistral", "qwen2", "qwen3", "phi3", "phi3_v", *_QWEN_VL, *(f"{k}_text" for k in _QWEN_VL))
-_PACKABLE += ("qwen3_moe",)
+# Decoders that mix tokens only by causal attention, within a window or not, or by the layers of recurrence.py.
+_QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+_FIRST_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "phi3_v", *_QWEN_VL)
+_PACKABLE = (*_FIRST_DECODERS, "qwen3_moe", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3")
+_FIRST_FAMILIES = ("idefics3", "smolvlm", "llava", "phi3_v", *_QWEN_VL)
+
+
+def _decoder_type(config: Mapping[str, Any]) -> str:
+    kind = config.get("model_type", "")
+    if "text_config" in config:  # which may leave out its family's default
+        usual = {"llava_onevision": "qwen2", "internvl": "qwen2"}.get(kind, kind if kind in _PACKABLE else "llama")
+        kind = (config["text_config"] or {}).get("model_type", usual)
+    return kind.removesuffix("_text")
 
 
 def why_not_packable(config: Mapping[str, Any], longest: int, remote_code: bool = True) -> str | None:
     """Why laying samples end to end could change this model's results, if it could."""
-    text = text_config(config)
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    kind = config.get("model_type")
-    if "text_config" in config:  # LLaVA's leaves out its default
-        kind = (config["text_config"] or {}).get("model_type", "llama")
+    text, kind = text_config(config), _decoder_type(config)
     if family_of(config).generic:
         return f"they are not verified for '{config.get('model_type')}' models"
     if kind not in _PACKABLE:
         return f"they are not verified for '{kind}' decoders"
     if remote_code and "auto_map" in config and kind != "phi3_v":
         return "the model brings its own code"
-    if text.get("use_sliding_window", True) and (text.get("sliding_window") or longest) < longest:
-        return "the model's sliding window is shorter than a sample may be"
-    scaling, switch = rope.get("rope_type", rope.get("type")), text.get("original_max_position_embeddings", 0)
-    if scaling in ("longrope", "su") and longest > switch:
+    if text.get("use_bidirectional_attention"):
+        return "the model's attention is not causal"
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    ropes = [rope, *(one for one in rope.values() if isinstance(one, dict))]  # Gemma 3 has one for each type of layer
+    scalings = {one.get("rope_type", one.get("type")) for one in ropes}
+    if scalings & {"longrope", "su"} and longest > (switch := text.get("original_max_position_embeddings", 0)):
         return f"the model's rotary scaling changes at {switch} tokens, and a sample may be longer"
-    if scaling == "dynamic":
+    if "dynamic" in scalings:
         return "the model's rotary scaling depends on the longest sample in a batch"
     return None
+
+
+def left_generic_path(config: Mapping[str, Any], longest: int) -> bool:
+    """Of a packable image-text model: whether the first release's runs of it took the generic path."""
+    text = text_config(config)
+    windowed = text.get("use_sliding_window", True) and (text.get("sliding_window") or longest) < longest
+    return windowed or config["model_type"] not in _FIRST_FAMILIES or _decoder_type(config) not in _FIRST_DECODERS

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
-from transformers.activations import GELUTanh
+from transformers.activations import GELUTanh, SiLUActivation
 
 from raytune_vlm.errors import UserError
 
@@ -67,10 +67,24 @@ class _FrozenNorm(torch.autograd.Function):
         return grad.addcmul_(x, along).mul_(scale), None, None
 
 
+def _adds_one(norm: Any) -> bool:
+    """Gemma 3's and Qwen3.5's norms scale by one plus their weight, in fp32."""
+    return not hasattr(norm, "variance_epsilon")
+
+
 def _norm(module: Any, x: torch.Tensor) -> torch.Tensor:
-    if x.device.type == "cpu" and x.dtype == torch.float32 and not module.weight.requires_grad:
-        return _FrozenNorm.apply(x, module.weight, module.variance_epsilon)
-    return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
+    weight, adds_one = module.weight, _adds_one(module)
+    eps = module.eps if adds_one else module.variance_epsilon
+    if x.device.type == "cpu" and x.dtype == torch.float32 and not weight.requires_grad:
+        return _FrozenNorm.apply(x, weight + 1 if adds_one else weight, eps)
+    if adds_one:  # half precision would round the sum, so the two terms are applied apart
+        unit = torch.nn.functional.rms_norm(x, x.shape[-1:], None, eps)
+        return torch.addcmul(unit, unit, weight)
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def _norms(layer: Any) -> list[Any]:
+    return [module for name, module in layer.named_children() if name.endswith("layernorm")]
 
 
 class _Gate(torch.autograd.Function):
@@ -94,12 +108,15 @@ def _gated(module: Any, gate: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def fuse_decoder(decoder: Any, norm: Any = _norm, gate: Any = _Gate) -> None:
-    """Phi-3 computes the gate and its input in one product, so its MLP is left as it is."""
+    """Phi-3 computes the gate and its input in one product, and Gemma's gate is a GELU: their MLPs stay as they are."""
     for layer in decoder.layers:
-        if decoder.config.hidden_act == "silu" and hasattr(layer.mlp, "gate_proj"):
+        if hasattr(layer.mlp, "gate_proj") and isinstance(layer.mlp.act_fn, SiLUActivation | torch.nn.SiLU):
             layer.mlp.forward = functools.partial(_gated, layer.mlp, gate)
-        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+        for module in _norms(layer):
             module.forward = functools.partial(norm, module)
+    for name, module in decoder.layers.named_modules():
+        if name.endswith((".q_norm", ".k_norm")):
+            module.forward = functools.partial(_norm, module)
 
 
 def pack_frozen_tower(tower: Any) -> None:
@@ -144,7 +161,8 @@ def use_liger(decoder: Any) -> None:
         raise UserError("fast.liger needs the extra: pip install '.[liger]'") from None
 
     def norm(module: Any, x: torch.Tensor) -> torch.Tensor:
-        return LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
+        kind = (module.eps, 1.0, "gemma") if _adds_one(module) else (module.variance_epsilon, 0.0, "llama")
+        return LigerRMSNormFunction.apply(x, module.weight, *kind, False)
 
     fuse_decoder(decoder, norm, LigerSiLUMulFunction)
 
@@ -152,7 +170,7 @@ def use_liger(decoder: Any) -> None:
 def compile_layers(decoder: Any) -> None:
     """Attention is left out: its layout changes with every pack. The last MLP runs only at labels."""
     for layer in decoder.layers:
-        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+        for module in _norms(layer):
             module.compile(dynamic=True)
     for layer in decoder.layers[:-1]:
         layer.mlp.compile(dynamic=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.models.families import generic, idefics, internvl, llava, onevision, phi3_v, qwen_vl
+from raytune_vlm.models.families import gemma3, generic, idefics, internvl, llava, onevision, phi3_v, qwen_vl
 from raytune_vlm.models.families.base import Family, Towers, roots, text_config, token_count
 
 __all__ = ["Family", "Towers", "family_of", "roots", "text_config", "token_count"]
@@ -16,6 +16,9 @@ _FAMILIES = {
     "qwen2_5_vl": qwen_vl.QWEN2_VL,
     "qwen3_vl": qwen_vl.QWEN3_VL,
     "qwen3_vl_moe": qwen_vl.QWEN3_VL,
+    "qwen3_5": qwen_vl.QWEN2_VL,
+    "qwen3_5_moe": qwen_vl.QWEN2_VL,
+    "gemma3": gemma3.GEMMA3,
     "internvl": internvl.INTERNVL,
     "llava": llava.LLAVA,
     "llava_onevision": onevision.ONEVISION,

@@ -19,6 +19,8 @@ class Family:
     grid_positions = False  # whether an image's tokens form one grid, with three-axis rotary positions
     video_inputs: ClassVar[tuple[str, ...]] = ()  # the processor's names for a clip's `pixel_inputs`
     lone_images_differ = False  # whether the processor gives an image another form when its sample has others
+    mutual_images = False  # whether the tokens of an image all see each other
+    image_text_merges = False  # whether the text around an image's tokens can merge with its neighbours into one token
     generic = False  # whether only the model's own forward pass knows how images go in
 
     def towers_in(self, model: Any) -> Towers:
@@ -46,6 +48,14 @@ class Family:
     def decoder_inputs(self, ids: Any, image_at: Any, inner: Sequence[Any]) -> dict[str, Any]:
         """What the decoder takes of the features that are beyond the embeddings' width."""
         return {}
+
+    def row_mask(self, config: Any, embedded: Any, image_at: Any) -> Any:
+        """The decoder's own mask for padded rows. Padding is on the right, so no real token sees any."""
+        return embedded.new_ones(embedded.shape[:2]).long()
+
+    def number_images(self, processor: Any, ids: np.ndarray, spellings: Sequence[str]) -> tuple[np.ndarray, list[Any]]:
+        """Where `image_text_merges`: the processor's ids with image k's tokens as -(k + 1), and each image's grid."""
+        raise NotImplementedError
 
     def grid(self, pixels: Mapping[str, Any], tokens: int) -> tuple[int, int]:
         """Rows and columns of an image's tokens."""

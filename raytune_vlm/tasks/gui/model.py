@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytune_vlm.lm.packed import PackedModel, paths_of
+from raytune_vlm.lm.packed import Layout, PackedModel, paths_of, prompts_of
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.models.attention import Masked
 from raytune_vlm.tasks.gui.settings import Selection
@@ -15,16 +15,12 @@ from raytune_vlm.tasks.protocol import Batch, Placement
 
 
 @dataclass
-class Thinned:
-    """Two layouts of a pack: of all its tokens, and of those that flagged layers keep."""
+class Thinned(Layout):
+    """The layout of all of a pack's tokens, with that of those that flagged layers keep."""
 
-    whole: Any
-    thin: Any
+    thin: Layout
     kept: torch.Tensor | None = None  # None for new tokens, which are all kept but see fewer keys
     size: int = 0
-
-    def __call__(self, *inputs: Any) -> torch.Tensor:
-        return self.whole(*inputs)
 
 
 def _skipping(forward: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -47,20 +43,23 @@ class TokenSkippingModel(PackedModel):
             layers[at].forward = functools.partial(_skipping, layers[at].forward)
         self._last_skips = len(layers) - 1 in flagged
 
-    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor]) -> tuple[Any, Any]:
-        whole, needed = super().lay_out(batch, inputs)
+    def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], generating: bool) -> tuple[Layout, Any]:
+        whole, needed = super().lay_out(batch, inputs, generating)
         if "kept" not in inputs:
             return whole, needed
         keep = np.zeros(inputs["ids"].shape[1], bool)
         keep[batch.arrays["kept"]] = True
         place, paths = np.cumsum(keep) - 1, paths_of(batch)
         reused = [int(keep[path[:count]].sum()) for path, count in zip(paths, batch.info["reused"], strict=True)]
-        thin = self._layout([place[path[keep[path]]] for path in paths], reused)
+        prompts = prompts_of(batch) if generating else []
+        paths, prompts = ([place[path[keep[path]]] for path in some] for some in (paths, prompts))
+        thin = self._layout(paths, reused, prompts, int(keep.sum()))
         needed = torch.searchsorted(inputs["kept"], needed) if self._last_skips else needed
-        return Thinned(whole, thin, inputs["kept"], len(keep)), needed
+        return Thinned(whole.attend, whole.recurrence, thin, inputs["kept"], len(keep)), needed
 
-    def continuing(self, layout: Any, mask: Masked) -> Any:
+    def continuing(self, layout: Any, mask: Masked, rows: list[int]) -> Layout:
+        whole = super().continuing(layout, mask, rows)
         if not isinstance(layout, Thinned):
-            return mask
+            return whole
         thin = torch.cat([mask.mask[..., layout.kept], mask.mask[..., layout.size :]], -1)
-        return Thinned(mask, Masked(thin, mask.eager))
+        return Thinned(mask, whole.recurrence, super().continuing(layout.thin, Masked(thin, mask.eager), rows))

@@ -1,0 +1,129 @@
+"""The guarantees, for decoders with sliding windows, images whose tokens see each other, and linear attention."""
+
+import functools
+
+import pytest
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from pytest import approx
+
+from raytune_vlm.data.plan import Plan
+from raytune_vlm.models import attention
+from raytune_vlm.models.exporting import ON_CPU
+from raytune_vlm.tasks.steps import StepMaker
+from tests.harness import fit, on_two_ranks, read_run, ready_for, said
+from tests.models.test_attention import ReferenceKernel
+from tests.oracle import Oracle
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = ["gemma3", "gemma3text", "qwen35", "qwen35text", "qwen35moe"]
+VALIDATION = [f"validation-{n}" for n in range(7)]
+SLOW = [f"fast.{path}=false" for path in ("features", "shared_prefix", "packing", "label_logits", "fused_layers")]
+
+
+@pytest.fixture(scope="module")
+def settings(recipe_for):
+    return lambda kind: (recipe_for(f"tiny_decoders.{kind}"), "train.max_steps=2", "eval.before=false")
+
+
+def assert_one_pass_matches(recipe, oracle, *overrides, training=False):
+    """Each sample's loss, every gradient and each answer, with no adapter at zero."""
+    ready = ready_for(recipe, *overrides)
+    step = StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, 4096, training)(1)
+    lm, (batch,) = ready.task.load(ON_CPU), step.batches
+    oracle.add_lora(recipe["lora"])
+    ours, theirs = ([p for p in model.parameters() if p.requires_grad] for model in (lm.net, oracle.model))
+    for own, other in zip(ours, theirs, strict=True):
+        own.data.copy_(other.data.normal_(0, 0.05))
+    names = [step.samples[member]["id"] for member in batch.members]
+    sums, counts = zip(*map(oracle.loss, names), strict=True)
+    losses = -torch.stack([one.mean() for one in lm.log_probs(lm.prefill(batch)).split(counts)])
+    expected = torch.stack(sums) / torch.tensor(counts)
+    torch.testing.assert_close(losses, expected, atol=1e-5, rtol=0)
+    gradients = torch.autograd.grad(losses.mean(), ours), torch.autograd.grad(expected.mean(), theirs)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
+    assert batch.info["padded"] == training and (training or max(batch.info["reused"]) > 1)
+    if not training:
+        with torch.no_grad():
+            answers = lm.generate(lm.prefill(batch, generating=True), 12)  # past the window
+        assert list(map(lm.spec.tokeniser.text, answers)) == [oracle.answer(name, 12) for name in names]
+    return lm
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "mistral", "phi3", "qwen3"])
+def test_a_pack_gives_the_losses_gradients_and_answers_of_transformers(settings, kind):
+    assert_one_pass_matches(recipe := settings(kind)[0], Oracle(recipe))
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma3text", "qwen35"])
+def test_so_do_padded_rows(settings, kind):
+    assert_one_pass_matches(recipe := settings(kind)[0], Oracle(recipe), *SLOW, training=True)
+
+
+def test_so_does_the_layout_for_flash_attention(settings, monkeypatch):
+    monkeypatch.setattr(attention, "flash_runs", lambda *_: True)
+    with ReferenceKernel():
+        assert assert_one_pass_matches(recipe := settings("gemma3")[0], Oracle(recipe)).flash
+
+
+def test_so_does_pan_and_scan(settings):
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16, "pan_and_scan_min_ratio_to_activate": 1.1}
+    oracle = Oracle(recipe := settings("gemma3")[0])
+    oracle.processor = type(oracle.processor).from_pretrained(recipe["model"]["name"], **crops)
+    assert max(len(oracle.inputs(name)["pixel_values"]) for name in VALIDATION[:3]) > 1
+    assert_one_pass_matches(recipe, oracle, f"model.processor={crops}")
+
+
+@pytest.fixture(scope="module")
+def plain(settings):
+    @functools.cache
+    def make(kind):
+        run, recipe = fit(*settings(kind), "fast.features=true", "scale.gradient_checkpointing=true"), settings(kind)[0]
+        oracle = Oracle(recipe).add_lora(recipe["lora"])
+        oracle.losses, oracle.norms = oracle.train(run.loop.plan, run.curve("lr"), eps=1e-4)
+        oracle.answers = {name: oracle.answer(name, 4) for name in VALIDATION}
+        return run, oracle
+
+    return make
+
+
+def assert_matches(run, oracle):
+    assert run.curve() == approx(oracle.losses, abs=1e-5)
+    assert run.curve("grad_norm") == approx(oracle.norms, rel=1e-5)
+    torch.testing.assert_close(run.weights(), get_peft_model_state_dict(oracle.model), atol=1e-5, rtol=1e-4)
+    assert {one["id"]: one["prediction"] for one in run.predictions()} == oracle.answers
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_run_has_every_fast_path_and_plain_peft_loads_it(settings, plain, kind):
+    (run, oracle), fresh = plain(kind), Oracle(settings(kind)[0])
+    assert " off" not in said(run.events) and "not cached" not in said(run.events)
+    assert_matches(run, oracle)
+    inputs, trained = fresh.inputs("validation-3"), run.loop.engine.model.net
+    trained.set_attn_implementation("sdpa")
+    expected = trained(**inputs).logits
+    assert not torch.allclose(fresh.model(**inputs).logits, expected, atol=1e-2)
+    fresh.model = PeftModel.from_pretrained(fresh.model, run.folder / "adapter")
+    torch.testing.assert_close(fresh.model(**inputs).logits, expected, atol=1e-5, rtol=1e-4)
+    assert fresh.mean_loss(VALIDATION).item() == approx(run.result["after"]["loss"], abs=1e-5)
+
+
+# No weight is small enough to stay whole, and ranks have different numbers of micro-batches.
+SHARDED = ["scale.zero=3", "scale.micro_batch_tokens=100", "fast.features=false"]
+SHARDED += ["scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"]
+JOBS = {kind: (kind, []) for kind in FAMILIES} | {"padded": ("qwen35", SLOW)}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    jobs = [(settings(kind), [*SHARDED, *more, f"output={folder / name}"]) for name, (kind, more) in JOBS.items()]
+    on_two_ranks(folder, [(recipe, [*short, *more], None) for (recipe, *short), more in jobs])
+    return folder
+
+
+@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.xdist_group("two ranks of decoders")
+def test_zero3_on_two_ranks_changes_no_result(two_ranks, plain, name):
+    assert_matches(read_run(two_ranks / name), plain(JOBS[name][0])[1])
