@@ -41,6 +41,7 @@ class Layout:
 class PackedModel(LanguageModel):
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         super().__init__(spec, placement)
+        self.net.use_kernels = False  # or every switch between training and evaluation undoes the `forward`s set below
         self.decoder, fast, chosen = self.net.get_submodule(self.family.decoder), spec.fast, spec.model.attention
         self.eager, drops = chosen == "eager", getattr(self.decoder.config, "attention_dropout", 0)
         self.flash = chosen in ("auto", "flash") and not drops and attention.flash_runs(placement.device, self.dtype)

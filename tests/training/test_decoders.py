@@ -63,8 +63,9 @@ def test_so_do_padded_rows(settings, kind):
 
 def test_so_does_the_layout_for_flash_attention(settings, monkeypatch):
     monkeypatch.setattr(attention, "flash_runs", lambda *_: True)
+    recipe = settings("gemma3")[0]
     with ReferenceKernel():
-        assert assert_one_pass_matches(recipe := settings("gemma3")[0], Oracle(recipe)).flash
+        assert assert_one_pass_matches(recipe, Oracle(recipe)).flash
 
 
 def test_so_does_pan_and_scan(settings):
@@ -73,6 +74,14 @@ def test_so_does_pan_and_scan(settings):
     oracle.processor = type(oracle.processor).from_pretrained(recipe["model"]["name"], **crops)
     assert max(len(oracle.inputs(name)["pixel_values"]) for name in VALIDATION[:3]) > 1
     assert_one_pass_matches(recipe, oracle, f"model.processor={crops}")
+
+
+def test_fused_layers_outlast_a_switch_to_training(settings):
+    lm = ready_for(settings("qwen3")[0]).task.load(ON_CPU)
+    layer = lm.decoder.layers[0]
+    for mode in (True, False):
+        lm.net.train(mode)
+        assert all("forward" in vars(one) for one in (layer.input_layernorm, layer.self_attn.q_norm, layer.mlp))
 
 
 @pytest.fixture(scope="module")
