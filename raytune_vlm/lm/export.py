@@ -1,6 +1,7 @@
 """Writes a trained language model for use elsewhere, and checks what it wrote."""
 
 import gc
+from dataclasses import replace
 from typing import Any
 
 import PIL.Image
@@ -8,10 +9,13 @@ import torch
 from peft import PeftModel
 
 from raytune_vlm import storage
+from raytune_vlm.errors import RecordError, RunError
+from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.lm.spec import ModelSpec
+from raytune_vlm.lm.template import Template
 from raytune_vlm.models.exporting import CPU, TOLERANCE, check_logits
 from raytune_vlm.models.files import find_model
-from raytune_vlm.models.loading import load_model
+from raytune_vlm.models.loading import load_model, load_processor
 from raytune_vlm.models.saving import add_stop_ids
 
 
@@ -21,6 +25,34 @@ def _probe(spec: ModelSpec) -> Any:
         return processor(text, return_tensors="pt", return_token_type_ids=False)
     picture = PIL.Image.radial_gradient("L").resize((256, 64)).convert("RGB")
     return processor(text=processor.image_token + text, images=[picture], return_tensors="pt")
+
+
+def _samples(sees: bool) -> list[Conversation]:
+    question = Turn("user", [*[Image(None)] * sees, Text("What does this show?")])
+    answer = Turn("assistant", [Text("A cat.")])
+    schema = {"type": "object", "properties": {"area": {"type": "string", "description": "Where."}}, "required": []}
+    tool = {"type": "function", "function": {"name": "zoom", "description": "Looks closer.", "parameters": schema}}
+    call = {"type": "function", "id": "call00001", "function": {"name": "zoom", "arguments": {"area": "top"}}}
+    result = Turn("tool", [Text("Whiskers.")], extras={"tool_call_id": call["id"]})
+    rounds = [Turn("system", [Text("Be brief.")]), question, Turn("assistant", [], [call]), result, answer]
+    return [Conversation([question, answer]), Conversation(rounds, [tool])]
+
+
+def check_rendering(processor: Any, template: Template) -> None:
+    """Raises RunError unless a saved processor, given no option, words prompts and answers as training did."""
+    for sample in _samples(bool(template.image_token)):
+        try:
+            last = template.render(sample)
+        except RecordError:  # nothing like it was trained on
+            continue
+        messages, options = list(map(template.message, sample.turns)), {"tools": sample.tools or None}
+        for one in (*last.earlier, last):
+            asked, text = (
+                processor.apply_chat_template(messages[:end], add_generation_prompt=ask, tokenize=False, **options)
+                for end, ask in ((one.turn, True), (one.turn + 1, False))
+            )
+            if asked != one.text[: one.prompt_end] or not text.startswith(one.text):
+                raise RunError(f"the exported chat template gives {text!r}, where training had {one.text!r}")
 
 
 def _dequantise(model: Any, original: Any) -> None:
@@ -46,11 +78,13 @@ def export(spec: ModelSpec, trained: Any, weights: str, folder: str, merge: bool
             _dequantise(load_model(spec.files, spec.model, "fp32", CPU), base)
         with storage.fetched(weights) as adapter:
             PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)
-        spec.tokeniser.processor.save_pretrained(folder)
         del base
     else:
         storage.copy_folder(weights, folder)
+    spec.tokeniser.processor.save_pretrained(folder)  # earlier releases saved a template without what they added
     add_stop_ids(folder, spec.tokeniser.stop_ids)
+    saved = load_processor(replace(spec.files, name=folder, commit=None), spec.model)
+    check_rendering(saved, spec.tokeniser.template)
     if spec.adapter and not merge:
         loaded = PeftModel.from_pretrained(load_model(spec.files, spec.model, "fp32", CPU), folder)
     else:

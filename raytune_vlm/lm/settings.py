@@ -21,6 +21,8 @@ class ChatOptions(Settings):
     """`shorten` cuts the end of a paper's body, or the middle of the longest prompt text; never an image or answer."""
     special_tokens: list[str] = []
     """Special tokens that keep their meaning in your text and in predictions, such as `<|box_start|>`."""
+    thinking: bool | None = None
+    """`true` trains on the data's reasoning and prompts for it; `false` leaves it out. See templates.md#thinking."""
 
     @field_validator("template", mode="before")
     @classmethod

@@ -1,20 +1,15 @@
-"""Renders a conversation with a chat template and finds the assistant's turns in the result."""
+"""Renders a conversation with a chat template: each answer, after the prompt that would ask for it."""
 
-import functools
-import itertools
-import json
-import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import date
 from typing import Any
 
-import jinja2
-
 from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.lm import saved_template, thoughts
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn, Video
+from raytune_vlm.lm.dialect import Dialect, Message, apply
+from raytune_vlm.lm.special_tokens import VIDEO, SpecialTokens
 
 VICUNA = (
     "{{ bos_token or '' }}"
@@ -26,20 +21,20 @@ VICUNA = (
     "{% else %}USER: {{ message.content }}{{ ' ' }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
-_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # reserved by Unicode for a program's own use
-VIDEO = _NONCHARACTERS.pop()  # marks a clip's place in the rendered text
 Span = tuple[int, int, float]  # characters, and the weight of their loss
-
-_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
 
 @dataclass
 class Rendered:
+    """A prompt and its answer, up to the answer's end token."""
+
     text: str  # with special tokens in users' text still disguised
     spans: list[Span]  # a later one takes the place of what it overlaps
-    prompt_end: int  # where the last answer begins
+    prompt_end: int
     target: str
     notes: Sequence[str] = ()
+    turn: int = 0  # how many turns the prompt has
+    earlier: Sequence["Rendered"] = ()  # of the last answer: the others that are trained
 
     def spelled_out(self, mark: str, spellings: Sequence[str]) -> "Rendered":
         """With each of these marks replaced by its text."""
@@ -55,197 +50,148 @@ class Rendered:
 
 class Template:
     def __init__(
-        self, processor: Any, override: str | None, close_turns: bool = False, kept: Sequence[str] = ()
+        self,
+        processor: Any,
+        override: str | None,
+        close_turns: bool = False,
+        kept: Sequence[str] = (),
+        thinking: bool | None = None,
     ) -> None:
-        """With `close_turns`, each answer gets the end of text where the template gives it no end token, as LLaVA's."""
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.image_token: str | None = getattr(processor, "image_token", None)
         source = VICUNA if override == "vicuna" else override or processor.chat_template or self.tokenizer.chat_template
         if not source:
             raise UserError("the model has no chat template; set chat.template to `vicuna` or to a Jinja file")
-        self.source: str = source["default"] if isinstance(source, dict) else source
-        # Printing today's date would change the data, and so a run's identity, every day.
-        self._undated = _TODAY.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), self.source)
-        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        specials = sorted({*added, *self.tokenizer.all_special_tokens, *filter(None, [self.image_token])}, key=len)
-        self.special = re.compile("|".join(map(re.escape, reversed(specials))))
-        self._disguise = dict(zip(sorted({token[0] for token in specials}), _NONCHARACTERS, strict=False))
-        self._reveal = str.maketrans({stand_in: first for first, stand_in in self._disguise.items()})
-        self._takes_parts = bool(self.image_token) and self._renders_parts()
-        self._moves_images = self._takes_parts and self._puts_images_first()
-        self._closing, self.kept = "", frozenset(kept)
-        self._shows = functools.cache(self._shows_role)
-        self.end_tokens, closes = self._find_end_tokens()
-        self._closing = self.end_tokens[0] if close_turns and not closes else ""
-        ends = [*self.end_tokens, *(self._earlier_end() if closes else ())]
-        self._end = re.compile("|".join(map(re.escape, ends)))
-        for token in self.kept - (set(specials) - {*ends, self.image_token}):
+        source, thought = saved_template.original(source["default"] if isinstance(source, dict) else source)
+        self.thinking = True if thinking is None and thought else thinking
+        self._specials = specials = SpecialTokens(self.tokenizer, self.image_token, kept)
+        self.special, self.kept, self.reveal = specials.pattern, specials.kept, specials.reveal
+        self.dialect = Dialect(self.tokenizer, source, self.image_token, self.special, bool(self.thinking))
+        self.source, self.end_tokens = saved_template.saved(self.dialect, close_turns), self.dialect.end_tokens
+        self._end = re.compile("|".join(map(re.escape, self.end_tokens)))
+        for token in self.kept - (specials.all - {*self.end_tokens, self.image_token}):
             raise UserError(f"special_tokens: '{token}' is not one of the model's, or marks an image or a turn's end")
 
-    def reveal(self, text: str) -> str:
-        return text.translate(self._reveal)
-
-    def _renders_parts(self) -> bool:
-        try:
-            text = self._apply([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}])
-        except RecordError:
-            return False
-        return str(self.image_token) in text
-
-    def _puts_images_first(self) -> bool:
-        text = self._apply([{"role": "user", "content": [{"type": "text", "text": "§"}, {"type": "image"}]}])
-        return text.find(str(self.image_token)) < text.find("§")
-
-    def _shows_role(self, role: str) -> bool:
-        """Templates drop, or refuse, a turn whose role they do not know."""
-        turns = [Turn(role, [Text("§")]), Turn("user", [Text("?")]), Turn("assistant", [Text("!")])]
-        try:
-            return "§" in self._apply([self._message(turn) for turn in turns])
-        except RecordError:
-            return False
-
-    def _find_end_tokens(self) -> tuple[list[str], bool]:
-        """The special token that the template puts after an answer, and the end of text; and whether it puts one."""
-        try:
-            text = self._apply(
-                [self._message(Turn("user", [Text("?")])), self._message(Turn("assistant", [Text("§")]))]
-            )
-        except RecordError as error:
-            raise UserError(f"chat.template: {error}") from None
-        found = self.special.search(text.rpartition("§")[2])
-        tokens = list(dict.fromkeys(filter(None, [found and found[0], self.tokenizer.eos_token])))
-        if "§" not in text or not tokens:
-            raise UserError("chat.template: it must show the assistant's text, and the model needs an end token")
-        return tokens, bool(found)
-
-    def _earlier_end(self) -> list[str]:
-        """The token after an answer that is not the last, where the template uses another."""
-        turns = [Turn(role, [Text(text)]) for role, text in zip(["user", "assistant"] * 2, "?§¶!", strict=True)]
-        with suppress(RecordError):
-            return self.special.findall(
-                self._apply(list(map(self._message, turns))).partition("§")[2].partition("¶")[0]
-            )[:1]
-        return []
-
-    def _apply(self, messages: list[Any], tools: Sequence[Any] = (), prompt: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                list(tools) or None,
-                chat_template=self._undated,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                enable_thinking=False,  # or an empty thought would be trained on and scored
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RecordError(f"the chat template refuses it: {error}") from None
-
-    def _hide(self, value: Any) -> Any:
-        """Swap the first character of each special token's spelling, so that it is tokenised as ordinary text."""
-        if isinstance(value, dict):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._hide(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        return self.special.sub(lambda m: m[0] if m[0] in self.kept else self._disguise[m[0][0]] + m[0][1:], value)
-
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        """A template that knows nothing of tools gets calls as JSON text, and their results as user turns."""
-        native = "tool_calls" in self.source
-        parts = [Text(VIDEO) if isinstance(part, Video) else part for part in turn.parts]
-        if turn.calls and not native:
-            spoke = any(isinstance(part, Text) and part.text for part in parts)
-            parts.append(
-                Text("\n" * spoke + "\n".join(json.dumps(call["function"], ensure_ascii=False) for call in turn.calls))
-            )
+    def message(self, turn: Turn) -> Message:
         merged: list[str | None] = []  # None is an image; texts are joined first, lest a spelling span two
-        for part in parts:
+        for part in (Text(VIDEO) if isinstance(part, Video) else part for part in turn.parts):
             if isinstance(part, Text) and merged and merged[-1] is not None:
                 merged[-1] += part.text
             else:
                 merged.append(None if isinstance(part, Image) else part.text)
-        merged = self._hide(merged) or [""]
-        if turn.role == "assistant":
-            merged[-1] = f"{merged[-1]}{self._closing}"
-        if self._moves_images and any(before and after is None for before, after in itertools.pairwise(merged)):
-            merged = ["".join(f"{self.image_token}\n" if text is None else text for text in merged)]
-        content: Any = "".join(str(self.image_token) if text is None else text for text in merged)
-        if self._takes_parts:
-            content = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in merged]
-        message = {"role": "user" if turn.role == "tool" and not native else self._hide(turn.role), "content": content}
-        if turn.calls and native:
-            message["tool_calls"] = self._hide(turn.calls)
-        return message | self._hide(turn.extras)
+        content: Any = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in merged]
+        if None not in merged and (not self.dialect.takes_parts or turn.role == "tool" or not any(merged)):
+            content = merged[0] if merged else ""
+        calls = {"tool_calls": turn.calls} if turn.calls else {}
+        return self._specials.hide({"role": turn.role, "content": content, **calls, **turn.extras})
+
+    def _with_thought(self, turn: Turn) -> Turn:
+        """With its reasoning in the field for it, or in its text where the template passes that on as it is."""
+        dialect = self.dialect
+        if turn.role != "assistant":
+            return turn
+        opens = bool(turn.parts) and turn.parts[0].text.startswith(thoughts.OPEN)
+        if self.thinking is not None or not dialect.keeps_written_thoughts or (dialect.marks.prompted and not opens):
+            return thoughts.taken_out(turn)
+        return turn
+
+    def _without_unused_thoughts(self, turns: list[Turn]) -> tuple[list[Turn], list[str]]:
+        """And a note, where reasoning that would be trained is left out."""
+        if self.thinking is not False and self.dialect.thinks:
+            return turns, []
+        lost = any(turn.extras.get(thoughts.KEY) for turn in turns if turn.role == "assistant" and turn.trained)
+        if lost and self.thinking is None and self.dialect.switched_off:
+            raise RecordError(
+                "it has reasoning, and the model is prompted not to think; "
+                "set `thinking` to true to train on reasoning, or to false to leave it out"
+            )
+        turns = [replace(one, extras={k: v for k, v in one.extras.items() if k != thoughts.KEY}) for one in turns]
+        return turns, ["have reasoning that is left out; `thinking: true` trains on it"] * lost
+
+    def _require_places(self, turns: Sequence[Turn]) -> None:
+        """Reject what the template would drop."""
+        dialect = self.dialect
+        for at, turn in enumerate(turns):
+            if turn.calls[1:] and dialect.drops_parallel_calls:
+                raise RecordError("the chat template has no place for several tool calls in one turn")
+            if turn.role == "tool":
+                called = at and (turns[at - 1].calls or turns[at - 1].role == "tool")
+                if dialect.shows_results and not called and not dialect.shows("tool", True):
+                    raise RecordError("the chat template has no place for a tool's result that follows no call")
+            elif turn.role == "system":
+                if at and not dialect.shows("system", True):
+                    raise RecordError("the chat template has no place for a system message after the first turn")
+            elif turn.role not in ("user", "assistant") and not dialect.shows(turn.role, False):
+                raise RecordError(f"the chat template has no place for the role '{turn.role}'")
 
     def _trained_texts(self, turns: Sequence[Turn], text: str) -> list[Span]:
         """Where the prompt's own texts that are to be learned stand. Each is looked for after the one before it."""
         parts = [part for turn in turns for part in turn.parts if isinstance(part, Text)]
         spans, after = [], 0
         for part in parts if any(part.trained for part in parts) else ():
-            if (start := text.find(wanted := self._hide(part.text.strip()), after)) < 0:
+            if (start := text.find(wanted := self._specials.hide(part.text.strip()), after)) < 0:
                 raise RecordError("the chat template rewrites its text, so what is to be learned cannot be found")
             after = start + len(wanted)
             spans += [(start, after, 1.0)] * part.trained
         return spans
 
-    def _weighted_texts(self, turn: Turn, text: str, after: int, stop: int) -> list[Span]:
+    def _weighted_texts(self, given: Turn, turn: Turn, text: str, after: int) -> list[Span]:
         """Where an answer's parts with weights of their own stand, each with the white space before it."""
+        if all(part.weight == 1 for part in given.parts):
+            return []
         spans = []
-        for part in turn.parts if any(part.weight != 1 for part in turn.parts) else ():
-            if (start := text.find(wanted := self._hide(part.text.strip()), after, stop)) < 0:
+        if thought := self._specials.hide(turn.extras.get(thoughts.KEY, "").strip()):
+            start, closing = after, self.dialect.marks.closing.strip()
+            after = text.find(closing, text.find(thought, after) + len(thought)) + len(closing)
+            if thoughts.KEY not in given.extras:  # it was written in the first part
+                spans.append((start, after, turn.weight * given.parts[0].weight))
+        for part in turn.parts:
+            if (start := text.find(wanted := self._specials.hide(part.text.strip()), after)) < 0:
                 raise RecordError("the chat template rewrites an answer, so the parts with a weight cannot be found")
             start, after = max(len(text[:start].rstrip()), after), start + len(wanted)
             spans.append((start, after, turn.weight * part.weight))
         return spans
 
-    def _notes(self, turns: Sequence[Turn], text: str) -> list[str]:
-        thoughts = (self._hide(turn.extras.get("reasoning_content", "").strip()) for turn in turns)
-        answers = (part.text for turn in turns if turn.role == "assistant" and turn.trained for part in turn.parts)
+    def _notes(self, answers: Sequence[Turn]) -> list[str]:
+        texts = [(part.text, turn) for turn in answers for part in turn.parts]
         notes = {
-            "have reasoning that the chat template does not show, so it is not trained": any(
-                thought not in text for thought in thoughts
-            ),
             "spell a special token in an answer, which is trained as text; see `special_tokens`": any(
-                self._hide(answer) != answer for answer in answers
+                self._specials.hide(text) != text for text, _ in texts
             ),
+            "have text beside a tool call, which the chat template leaves out": self.dialect.drops_text_of_calls
+            and any(text.strip() and turn.calls for text, turn in texts),
         }
         return [note for note, applies in notes.items() if applies]
 
+    def _answer(self, messages: list[Message], tools: Any, weight: float) -> Rendered:
+        """The last of these messages."""
+        if not messages[1:]:
+            raise RecordError("it begins with the assistant's turn")
+        asked = apply(self.tokenizer, self.source, messages[:-1], tools, True)
+        text = apply(self.tokenizer, self.source, messages, tools, False)
+        if not text.startswith(asked):
+            raise RecordError("the chat template does not put an answer after the prompt that it gives for one")
+        if not (end := self._end.search(text, len(asked))):
+            raise RecordError("the chat template gives an answer no end token")
+        target = self.reveal(self.dialect.marks.readable(text[len(asked) : end.start()]))
+        return Rendered(text[: end.end()], [(len(asked), end.end(), weight)], len(asked), target, (), len(messages) - 1)
+
     def render(self, conversation: Conversation) -> Rendered:
         """A conversation that does not end with an answer is rendered as a prompt for one."""
-        turns, tools = list(conversation.turns), conversation.tools
-        if tools and "tools" not in self.source:
-            listed = "You can call these tools:\n" + json.dumps(tools, ensure_ascii=False)
-            said = [*turns.pop(0).parts, Text("\n\n")] if turns[0].role == "system" else []
-            turns, tools = [Turn("system", [*said, Text(listed)]), *turns], []
-        if turns[0].role == "system" and turns[1:] and turns[1].role == "user" and not self._shows("system"):
-            turns[:2] = [Turn("user", [*turns[0].parts, Text("\n\n"), *turns[1].parts])]
-        for role in {turn.role for turn in turns} - {"system", "user", "assistant", "tool"}:
-            if not self._shows(role):
-                raise RecordError(f"the chat template has no place for the role '{role}'")
-        messages, tools = [self._message(turn) for turn in turns], self._hide(tools)
-        if turns[-1].role != "assistant":
-            text = self._apply(messages, tools, prompt=True)
-            return Rendered(text, [], len(text), "")
-        text, spans, parts = self._apply(messages, tools), [], []
+        given, tools = conversation.turns, self._specials.hide(conversation.tools)
+        turns, is_prompt = list(map(self._with_thought, given)), given[-1].role != "assistant"
+        self._require_places(turns)
+        turns, notes = self._without_unused_thoughts([replace(t, trained=False) for t in turns] if is_prompt else turns)
+        messages, answers = list(map(self.message, turns)), []
+        if is_prompt:
+            text = apply(self.tokenizer, self.source, messages, tools, True)
+            return Rendered(text, [], len(text), "", turn=len(turns))
         for at, turn in enumerate(turns):
-            if turn.role != "assistant" or not turn.trained:
-                continue
-            if at == 0:
-                raise RecordError("it begins with the assistant's turn")
-            asked = self._apply(messages[:at], tools, prompt=True)
-            start = len(os.path.commonprefix([asked, text]))
-            if start < len(self._apply(messages[:at], tools).rstrip().removesuffix(self.end_tokens[-1])):
-                why = "; it has two answers in a row, so join them" * (turns[at - 1].role == "assistant")
-                raise RecordError(f"the chat template rewrites earlier turns, so its answers cannot be found{why}")
-            answered = text if at == len(turns) - 1 else self._apply(messages[: at + 1], tools)
-            end = self._end.search(text, start, len(answered) if text.startswith(answered) else len(text))
-            if end is None and at == len(turns) - 1:  # without an end token a model never learns to stop
-                text += self.end_tokens[0]
-                end = self._end.search(text, start)
-            spans.append((start, end.end() if end else len(answered), turn.weight))
-            parts += self._weighted_texts(turn, text, *spans[-1][:2])
-        start, stop, _ = spans[-1]
-        target = self.reveal(self._end.sub("", text[start:stop])).strip()
-        return Rendered(text, spans + parts + self._trained_texts(turns, text), start, target, self._notes(turns, text))
+            if turn.role == "assistant" and turn.trained:
+                answers.append(answer := self._answer(messages[: at + 1], tools, turn.weight))
+                answer.spans += self._weighted_texts(given[at], turn, answer.text, answer.prompt_end)
+        if not answers:
+            raise RecordError("it has no assistant turn to learn from")
+        *earlier, last = answers
+        last.spans += self._trained_texts(turns, last.text)
+        return replace(last, notes=notes + self._notes([turns[one.turn] for one in answers]), earlier=earlier)

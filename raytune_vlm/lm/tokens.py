@@ -3,10 +3,9 @@
 import functools
 import itertools
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import PIL.Image
@@ -16,10 +15,13 @@ from raytune_vlm.data.fields import check_characters
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.video import Clip
 from raytune_vlm.errors import RecordError
+from raytune_vlm.lm.branches import BRANCH
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Video
 from raytune_vlm.lm.processor_inputs import ProcessorInputs
+from raytune_vlm.lm.rows import EncodedRow, RowEncoder
 from raytune_vlm.lm.settings import ChatOptions
-from raytune_vlm.lm.template import VIDEO, Template
+from raytune_vlm.lm.special_tokens import VIDEO
+from raytune_vlm.lm.template import Rendered, Template
 from raytune_vlm.lm.video import ClipInputs
 from raytune_vlm.models.families import Family, token_count
 
@@ -33,6 +35,7 @@ SCHEMA = pa.schema(
         "grids": pa.list_(pa.list_(pa.int32())),
         "answers": pa.list_(pa.string()),
         "weights": pa.list_(pa.float32()),
+        "branches": pa.list_(BRANCH),
     }
 )
 
@@ -51,12 +54,28 @@ class Tokens:
     shortened: bool = False
     weights: list[float] | None = None  # of the labelled tokens, where they are not all 1
     notes: Sequence[str] = ()
+    turn: int = 0  # how many turns come before its last answer
+    branches: Sequence["Tokens"] = ()  # earlier answers whose prompts or words differ from the history in `ids`
 
     def columns(self) -> dict[str, Any]:
         """What the collator needs of a row, beside its images and group."""
         lists = {"tokens": self.ids.tolist(), "labelled": self.labelled.tolist()}
         lists |= {"weights": self.weights} if self.weights else {}
-        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids}
+        branches = {"branches": list(map(self._stored, self.branches))} if self.branches else {}
+        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids, **branches}
+
+    def _reused(self, branch: "Tokens") -> int:
+        most = min(int(branch.labelled.argmax()), len(self.ids))
+        return int(np.append(self.ids[:most] != branch.ids[:most], True).argmax())
+
+    def _stored(self, branch: "Tokens") -> dict[str, Any]:
+        reused = self._reused(branch)
+        own = {"reused": reused, "tokens": branch.ids[reused:].tolist(), "labelled": branch.labelled[reused:].tolist()}
+        return own | {"prompt_length": branch.prompt_length, "weights": branch.weights, "media": len(branch.grids)}
+
+    def size(self) -> int:
+        """How many tokens a pack holds for it."""
+        return len(self.ids) + sum(len(branch.ids) - self._reused(branch) for branch in self.branches)
 
     def shared(self) -> int:
         """How many tokens come before the first image's end or, without one, before the first answer."""
@@ -69,7 +88,8 @@ class Tokeniser:
         self, processor: Any, family: Family, options: ChatOptions, section: str = "chat", config: Any = None
     ) -> None:
         self.processor, self.family, self.options, self.section = processor, family, options, section
-        self.template = Template(processor, options.template, family.bare_template, options.special_tokens)
+        self.template = Template(processor, options.template, family.bare_template, options.special_tokens, options.thinking)
+        self._rows = RowEncoder(self.template)
         self.clips = ClipInputs(processor, family, config)
         self.tokenizer = self.template.tokenizer
         processor.chat_template = self.tokenizer.chat_template = self.template.source  # so that it is saved too
@@ -87,8 +107,14 @@ class Tokeniser:
         return {name: made[name].numpy() for name in self.family.pixel_inputs}
 
     def text(self, ids: Sequence[int]) -> str:
-        """Without special tokens, but for those that the recipe keeps."""
-        runs = itertools.groupby(ids, lambda one: self.tokenizer.convert_ids_to_tokens(one) in self.template.kept)
+        """An answer, with no special tokens but those that the recipe keeps and those that mark its calls."""
+        dialect = self.template.dialect
+        return dialect.marks.readable(self.decode(ids, dialect.answer_tokens))
+
+    def decode(self, ids: Sequence[int], shown: frozenset[str] = frozenset()) -> str:
+        """Without special tokens, but for these and those that the recipe keeps."""
+        shown |= self.template.kept
+        runs = itertools.groupby(ids, lambda one: self.tokenizer.convert_ids_to_tokens(one) in shown)
         return "".join(self.tokenizer.decode(list(run), skip_special_tokens=not kept) for kept, run in runs).strip()
 
     def _expand(self, width: int, height: int) -> tuple[np.ndarray, tuple[int, int]]:
@@ -108,52 +134,47 @@ class Tokeniser:
         images = self.processor.image_processor
         return [cells * images.patch_size * images.merge_size for cells in self.expansion(*size)[1][::-1]]
 
-    def _encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """Token ids, and the characters each covers."""
-        spelled = self.template.reveal(text)
-        pieces = [text] if spelled == text else re.split(f"({self.template.special.pattern})", text)
-        ids, offsets, start = [], [], 0
-        for at, piece in enumerate(pieces):  # odd pieces are the template's own special tokens
-            encoded = self.tokenizer(
-                spelled[start : start + len(piece)],
-                add_special_tokens=False,
-                return_offsets_mapping=True,
-                split_special_tokens=spelled != text and at % 2 == 0,
-                verbose=False,
-            )
-            ids += encoded["input_ids"]
-            offsets += [(start + low, start + high) for low, high in encoded["offset_mapping"]]
-            start += len(piece)
-        return np.array(ids), np.array(offsets)
-
-    def _tokenise(self, conversation: Conversation, media: Sequence[Picture]) -> Tokens:
-        rendered, pictures = self.template.render(conversation), [one for one in media if not isinstance(one, Clip)]
+    def _spelled_out(self, rendered: Rendered, media: Sequence[Picture]) -> Rendered:
+        """A clip's text can merge with the text around it, so it is encoded in place; on the generic path, an image's."""
+        pictures, clips = ([one for one in media if isinstance(one, Clip) == wanted] for wanted in (False, True))
         if self.image_id is not None and (shown := rendered.text.count(self.processor.image_token)) != len(pictures):
             raise RecordError(f"the chat template shows {shown} of its {len(pictures)} image(s)")
-        clips = {at: self.clips.spelling(one) for at, one in enumerate(media) if isinstance(one, Clip)}
-        if clips and (shown := rendered.text.count(VIDEO)) != len(clips):
-            raise RecordError(f"the chat template shows {shown} of its {len(clips)} video(s)")
-        if clips:  # their text can merge with the text around it, so it is encoded in place
-            rendered = rendered.spelled_out(VIDEO, [text for text, _ in clips.values()])
-        if self._spellings:  # and so is an image's on the generic path
+        if clips:
+            spellings = [self.clips.spelling(cast(Clip, clip))[0] for clip in clips]
+            if (shown := rendered.text.count(VIDEO)) != len(clips):
+                raise RecordError(f"the chat template shows {shown} of its {len(clips)} video(s)")
+            rendered = rendered.spelled_out(VIDEO, spellings)
+        if self._spellings:
             sizes = tuple((picture.width, picture.height) for picture in pictures)
-            rendered, media = rendered.spelled_out(self.processor.image_token, self._spellings(sizes)), ()
-        ids, offsets = self._encode(rendered.text)
+            rendered = rendered.spelled_out(self.processor.image_token, self._spellings(sizes))
+        return rendered
+
+    def _tokenise(self, conversation: Conversation, media: Sequence[Picture]) -> Tokens:
+        last = self.template.render(conversation)
+        counts = (sum(not isinstance(part, Text) for part in turn.parts) for turn in conversation.turns)
+        shown = [media[:count] for count in itertools.accumulate(counts, initial=0)]  # before each turn
+        shown[last.turn] = media
+        rows = self._rows([self._spelled_out(one, shown[one.turn]) for one in [*last.earlier, last]])
+        own, *branches = (self._tokens(row, shown[row.last.turn]) for row in rows)
+        return replace(own, branches=branches[::-1])
+
+    def _tokens(self, row: EncodedRow, media: Sequence[Picture]) -> Tokens:
+        rendered, ids, offsets = row.last, row.ids.copy(), row.offsets
         if self._bos not in (None, ids[0]):
             ids, offsets = np.insert(ids, 0, self._bos), np.insert(offsets, 0, 0, axis=0)
         weights = np.zeros(len(ids), np.float32)
-        for start, stop, weight in rendered.spans:
+        for start, stop, weight in row.spans:
             weights[(offsets[:, 1] > start) & (offsets[:, 0] < stop)] = weight
         weights[0] = 0
-        ids, widths, grids = self._with_media(ids, media, {at: grid for at, (_, grid) in clips.items()})
+        clips = {at: self.clips.spelling(one)[1] for at, one in enumerate(media) if isinstance(one, Clip)}
+        ids, widths, grids = self._with_media(ids, () if self._spellings else media, clips)
         weights, prompt_length = np.repeat(weights, widths), int(widths[offsets[:, 1] <= rendered.prompt_end].sum())
         if rendered.spans and not weights.any():
             raise RecordError("it has no token to learn from")
         end = np.flatnonzero(weights)[-1] + 1 if rendered.spans else len(ids)  # what follows teaches nothing
         uneven = weights[weights > 0].tolist() if (weights % 1).any() or weights.max() > 1 else None
-        return Tokens(
-            ids[:end], weights[:end] > 0, prompt_length, grids, rendered.target, False, uneven, rendered.notes
-        )
+        about = rendered.target, False, uneven, rendered.notes, rendered.turn
+        return Tokens(ids[:end], weights[:end] > 0, prompt_length, grids, *about)
 
     def _with_media(
         self, ids: np.ndarray, media: Sequence[Picture], clips: dict[int, tuple[int, ...]]
@@ -179,23 +200,26 @@ class Tokeniser:
         tokens = self._tokenise(conversation, pictures)
         whole, options = tokens, self.options
         while True:
-            over, over_prompt = len(tokens.ids) - options.max_length, 0
+            longest = _longest(tokens)
+            over, over_prompt = len(longest.ids) - options.max_length, 0
             if options.max_prompt_length:
                 over_prompt = tokens.prompt_length - options.max_prompt_length
             if (excess := max(over, over_prompt)) <= 0:
                 return tokens
-            if options.overlong == "reject" or not (shorter := self._shorten(conversation, excess)):
-                what, key = (f"it has {len(whole.ids)}", "max_length")
+            before = (longest if over >= over_prompt else tokens).turn
+            if options.overlong == "reject" or not (shorter := self._shorten(conversation, before, excess)):
+                what, key = (f"it has {len(_longest(whole).ids)}", "max_length")
                 if over <= 0:
                     what, key = f"its prompt has {whole.prompt_length}", "max_prompt_length"
                 raise TooLong(f"{what} tokens and cannot be made to fit {self.section}.{key}, {getattr(options, key)}")
             conversation = shorter
             tokens = replace(self._tokenise(conversation, pictures), shortened=True)
 
-    def _shorten(self, conversation: Conversation, excess: int) -> Conversation | None:
+    def _shorten(self, conversation: Conversation, before: int, excess: int) -> Conversation | None:
+        """In one of the turns `before` an answer."""
         candidates = [
             (part.body, len(part.text), at, place, part)
-            for at, turn in enumerate(conversation.turns)
+            for at, turn in enumerate(conversation.turns[:before])
             for place, part in enumerate(turn.parts)
             if turn.role != "assistant" and isinstance(part, Text)
             if len(part.text) > (0 if part.body else _KEEP_CHARACTERS + 1)
@@ -203,7 +227,7 @@ class Tokeniser:
         if not candidates:
             return None
         *_, at, place, part = max(candidates, key=lambda candidate: candidate[:4])
-        starts = [*self._encode(part.text)[1][:, 0], len(part.text)]
+        starts = [*self._rows.encode(part.text)[1][:, 0], len(part.text)]
         kept = max(len(starts) - 1 - excess, 0)
         if part.body:
             text = part.text[: min(starts[kept], len(part.text) - 1)]
@@ -215,6 +239,10 @@ class Tokeniser:
         turns = [replace(turn, parts=list(turn.parts)) for turn in conversation.turns]
         turns[at].parts[place] = replace(part, text=text)
         return replace(conversation, turns=turns)
+
+
+def _longest(tokens: Tokens) -> Tokens:
+    return max([tokens, *tokens.branches], key=lambda one: len(one.ids))
 
 
 def _check(conversation: Conversation, pictures: Sequence[Picture], takes_images: bool) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.branches import answering_for, branches_of, with_branches
 from raytune_vlm.lm.conversation import Conversation
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.spec import ModelSpec
@@ -54,7 +55,7 @@ class LanguageTask(Task):
         tokens = self.tokeniser(conversation, pictures)
         return Row(
             columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right]},
-            size=len(tokens.ids),
+            size=tokens.size(),
             group=pictures[0].key if pictures else fingerprint(conversation.opening()),  # as it was before shortening
             shared=tokens.shared(),
             images=pictures,
@@ -67,7 +68,8 @@ class LanguageTask(Task):
         return [4 * self.family.feature_width(self.files.config) * token_count(grid) for grid in grids]
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
-        return self.lm.collate(samples, budget, padded=training and not (self.fast.shared_prefix or self.fast.packing))
+        padded = training and not (self.fast.shared_prefix or self.fast.packing)
+        return answering_for(len(samples), self.lm.collate(with_branches(samples), budget, padded))
 
     def filler(self) -> Batch:
         row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}
@@ -90,11 +92,16 @@ class LanguageTask(Task):
         image = self.tokeniser.image_id  # an image on the generic path keeps its processor's own ids
         return pieces_of([-1 if one == image else one for one in ids], labelled, self.tokeniser.tokenizer.decode)
 
+    def branch_texts(self, sample: Sample) -> dict[str, list[Piece]]:
+        rows = (branch.row for branch in branches_of(sample))
+        return {f"Branch {at}": self.pieces(row["tokens"], row["labelled"]) for at, row in enumerate(rows, 1)}
+
     def view(self, sample: Sample) -> View:
         row = sample.row
         figures = [Figure(sample.image(key)) for key in row["images"]]
-        facts: dict[str, Any] = {"tokens": len(row["tokens"]), "trained": sum(row["labelled"])}
-        return View(figures, {"Tokens": self.pieces(row["tokens"], row["labelled"])}, facts)
+        trained = sum(sum(one.row["labelled"]) for one in with_branches([sample]))
+        texts = {"Tokens": self.pieces(row["tokens"], row["labelled"]), **self.branch_texts(sample)}
+        return View(figures, texts, {"tokens": len(row["tokens"]), "trained": trained})
 
     def footprint(self) -> Footprint:
         from raytune_vlm.models import loading, tuning
@@ -107,6 +114,9 @@ class LanguageTask(Task):
     def why_not_sharded(self) -> str | None:
         reason = f"stage 3 needs an image-text model's fast paths, but {self.lm.why_not_packed}"
         return reason if self.family.generic else None
+
+    def overflows_fp16(self) -> bool:
+        return "gemma" in self.files.config.get("model_type", "")
 
     def why_not_frozen(self) -> str | None:
         part = self._trained_tower()

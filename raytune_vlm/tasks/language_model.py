@@ -20,8 +20,11 @@ class LanguageTaskModel(TaskModel):
     def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
         prefill = self.lm.prefill(batch, request.encode, generating=request.predict)
         terms = {"loss": sft.loss(self.lm.log_probs(prefill), prefill.inputs.get("label_weights"))}
-        answers = self.lm.generate(prefill, request.max_new_tokens, request.any_rank) if request.predict else []
-        return terms, [self.lm.spec.tokeniser.text(answer) for answer in answers]
+        if not request.predict:
+            return terms, []
+        answers = self.lm.generate(prefill, request.max_new_tokens, request.any_rank)
+        scored = batch.info.get("scored", range(len(answers)))  # which leaves out branches
+        return terms, [self.lm.spec.tokeniser.text(answers[at]) for at in scored]
 
     def token_budget(self) -> int:
         return self.lm.token_budget()

@@ -11,6 +11,7 @@ from raytune_vlm.data.shards import Row
 from raytune_vlm.data.video import Clip
 from raytune_vlm.lm import tokens
 from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.lm.thoughts import without_thoughts
 from raytune_vlm.settings import fingerprint, plug_in_source
 from raytune_vlm.tasks import text_scores
 from raytune_vlm.tasks.chat import demo, formats
@@ -57,11 +58,11 @@ class ChatTask(LanguageTask):
         return {"target": target or None, **({"also_right": others} if others else {})}
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        return text_scores.score(predictions)
+        return text_scores.score(list(map(without_thoughts, predictions)))
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         row = sample.row
-        prompt = self.tokeniser.text([one for one in row["tokens"][: row["prompt_length"]] if one >= 0])
+        prompt = self.tokeniser.decode([one for one in row["tokens"][: row["prompt_length"]] if one >= 0])
         return View([Figure(sample.image(key)) for key in row["images"]], {"Prompt": [Piece(prompt)]})
 
     @classmethod

@@ -1,14 +1,16 @@
 """Documents on a stock model: each example becomes a conversation."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.lm.thoughts import without_thoughts
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.document.examples import Example, painted_file
@@ -73,6 +75,15 @@ class StockTask(DocumentTask, LanguageTask):
 
     def given(self, sample: Sample, page: Page, example: Example) -> View:
         return LanguageTask.view(self, self._as_chat(sample, page, example))
+
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        return super().score(list(map(without_thoughts, predictions)))
+
+    def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        return super().sort_key(without_thoughts(prediction))
+
+    def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
+        return super().submission(list(map(without_thoughts, predictions)))
 
     def why_not_frozen(self) -> str | None:
         return super().why_not_frozen() if self.shows_pixels else "the model is shown no pixels"

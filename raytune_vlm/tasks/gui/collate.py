@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from raytune_vlm.lm.branches import branches_of
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.gui import uigraph
 from raytune_vlm.tasks.gui.rows import graph_of, stored_graphs
@@ -46,6 +47,15 @@ def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tupl
     columns = {**tokens.columns(), "images": keys, "group": row["group"]}
     columns |= {"asked": tokens if isinstance(tokens, Asked) else None, "cropped": bool(window), "cells": cells}
     return Sample(columns, sample.seed, image, (lambda key: cached(origin[key])) if cached else None), keep
+
+
+def branch_masks(chat: Sample, keep: np.ndarray) -> list[np.ndarray]:
+    """A branch keeps the same tokens of each screenshot as its sample."""
+    images, masks = keep[np.array(chat.row["tokens"]) < 0], []
+    for branch in branches_of(chat):
+        masks.append(mask := np.array(branch.row["tokens"]) >= 0)
+        mask[~mask] = images[: np.count_nonzero(~mask)]
+    return masks
 
 
 def mark_kept(batch: Batch, masks: Sequence[np.ndarray]) -> None:

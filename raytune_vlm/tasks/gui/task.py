@@ -12,12 +12,14 @@ from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.branches import answering_for, with_branches
 from raytune_vlm.lm.settings import ChatOptions
+from raytune_vlm.lm.thoughts import without_thoughts
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.gui import convention, demo, display, formats, scores
-from raytune_vlm.tasks.gui.collate import mark_kept, visit
+from raytune_vlm.tasks.gui.collate import branch_masks, mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
@@ -84,6 +86,7 @@ class GuiTask(LanguageTask):
         """Prompts are no part of a row, so they count here: the untuned model's scores depend on them."""
         options = self.options
         asking = options.model_dump(include={"template", "prompts", "image_position", "history"})
+        asking |= {} if options.thinking is None else {"thinking": options.thinking}
         return fingerprint(
             super().model_key(), asking, options.selection.in_evaluation and options.selection.model_dump()
         )
@@ -127,10 +130,11 @@ class GuiTask(LanguageTask):
         chats, masks = zip(*(visit(self.viewer, sample, training, selects) for sample in samples), strict=True)
         if not selects:
             return super().collate(chats, budget, training)
-        batches = self.lm.collate(chats, budget)
+        batches = self.lm.collate(with_branches(chats), budget)
+        masks += tuple(mask for chat, own in zip(chats, masks, strict=True) for mask in branch_masks(chat, own))
         for batch in batches:
             mark_kept(batch, masks)
-        return batches
+        return answering_for(len(chats), batches)
 
     def load(self, placement: Placement) -> "LanguageModel":
         from raytune_vlm.tasks.gui.model import TokenSkippingModel
@@ -142,17 +146,18 @@ class GuiTask(LanguageTask):
         return json.loads(row["reference"])
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        return scores.score(predictions)
+        return scores.score(list(map(without_thoughts, predictions)))
 
     def view(self, sample: Sample) -> View:
         chat, _ = visit(self.viewer, sample, training=True, selects=bool(self.options.selection.ratio))
-        return display.view(sample, chat, self.pieces(chat.row["tokens"], chat.row["labelled"]))
+        view = display.view(sample, chat, self.pieces(chat.row["tokens"], chat.row["labelled"]))
+        return replace(view, passages={**view.passages, **self.branch_texts(chat)})
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
-        return display.illustrate(sample, prediction)
+        return display.illustrate(sample, without_thoughts(prediction))
 
     def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
-        return scores.sort_key(prediction)
+        return scores.sort_key(without_thoughts(prediction))
 
     @classmethod
     def write_demo(cls, folder: Path) -> str:

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from raytune_vlm.data.shards import read_rows
+from raytune_vlm.lm.branches import branches_of
+from raytune_vlm.tasks.protocol import Sample
 from tests import harness, tiny
 from tests.harness import ready_for
 
@@ -26,6 +28,8 @@ def read(recipe_for, tmp_path):
         run.ready = ready = ready_for(recipe, *overrides, sink=events.append)
         run.said = harness.said(events)
         run.rows = [row for shard in ready.sets["train"][0].shards for row in read_rows(shard.uri).to_pylist()]
+        branches = (one.row for row in run.rows for one in branches_of(Sample(row, (), None)))
+        run.branches = [show(ready.task.tokeniser.tokenizer, row) for row in branches]
         return [show(ready.task.tokeniser.tokenizer, row) for row in run.rows], [
             (r["record"], r["reason"]) for r in ready.rejects
         ]

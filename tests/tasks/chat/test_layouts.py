@@ -213,9 +213,12 @@ def test_templates_that_treat_the_last_answer_apart(read):
     last = "loop.last and m.role == 'assistant'"
     ends = template(f"{{{{ m.content }}}}{{{{ '<|im_end|>' if {last} else '<|im_start|>' }}}}")
     found = only(read, chat(*GIVEN, ASKED, answer()), "messages", ends, kind="llama")
-    assert found == "user:a<|im_start|>assistant:«b<|im_start|>»user:what<|im_start|>assistant:«red<|im_end|>»"
+    assert found == "user:a<|im_start|>assistant:b<|im_start|>user:what<|im_start|>assistant:«red<|im_end|>»"
+    assert read.branches == ["user:a<|im_start|>assistant:«b<|im_end|>»"]
     thinks = template(f"{{{{ '()' if {last} }}}}{{{{ m.content }}}}<|im_end|>", "()")
-    assert "two answers in a row" in read([chat(*GIVEN, answer())], "messages", thinks, kind="llama")[1][0][1]
+    found = only(read, chat(*GIVEN, answer()), "messages", thinks, kind="llama")
+    assert found == "user:a<|im_end|>assistant:b<|im_end|>assistant:()«red<|im_end|>»"
+    assert read.branches == ["user:a<|im_end|>assistant:()«b<|im_end|>»"]
 
 
 def test_a_special_token_can_be_trained_and_predicted(read):
