@@ -15,6 +15,7 @@ from raytune_vlm.data.fields import check_characters
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.video import Clip
 from raytune_vlm.errors import RecordError
+from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.branches import BRANCH
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Video
 from raytune_vlm.lm.processor_inputs import ProcessorInputs
@@ -105,7 +106,8 @@ class Tokeniser:
 
     def pixels(self, image: PIL.Image.Image) -> dict[str, np.ndarray]:
         made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")
-        return {name: made[name].numpy() for name in self.family.pixel_inputs}
+        other = image_forms.pixels_among_others(self.processor, image) if self.family.lone_images_differ else {}
+        return {name: made[name].numpy() for name in self.family.pixel_inputs} | other
 
     def text(self, ids: Sequence[int]) -> str:
         """An answer, with no special tokens but those that the recipe keeps and those that mark its calls."""
@@ -191,6 +193,8 @@ class Tokeniser:
                 ids[slots[: token_count(grid)]], slots = -at - 1, slots[token_count(grid) :]
             else:
                 expansion, grid = self.expansion(one.width, one.height)
+                if self.family.lone_images_differ:
+                    expansion, grid = image_forms.expansion(self.processor, expansion, len(media))
                 expansions[slots[0]] = np.where(expansion == self.image_id, -at - 1, expansion)
                 widths[slots[0]], slots = len(expansion), slots[1:]
             grids.append(grid)
