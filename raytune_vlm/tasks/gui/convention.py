@@ -20,5 +20,8 @@ def read(folder: str) -> str | None:
     return saved and saved["coordinates"]
 
 
-def of_family(model_type: str) -> str:
+def of_family(model_type: str, first_release: bool = False) -> str:
+    """The first release knew no kinds, and a run that it began goes on as it began."""
+    if first_release and model_type not in ("qwen2_5_vl", "qwen3_vl"):
+        return "relative"
     return next((units for kind, units in _OF_FAMILY.items() if model_type.startswith(kind)), "relative")
