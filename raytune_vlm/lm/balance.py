@@ -25,8 +25,8 @@ class Balance:
         layers, self._logits = self._logits, []
         if "kept" in inputs:
             raise UserError("the routers' auxiliary loss needs every token in every layer; switch gui.selection off")
-        if not batch.weights:  # a filler
-            return layers[0].new_zeros((), dtype=torch.float32)
+        if not batch.weights:  # a filler, whose backward pass must meet the same modules, for ZeRO-3's sake
+            return torch.cat(layers).float().mean()
         routing = torch.stack(layers).softmax(-1)  # [layers, places, experts]
         taken = torch.zeros_like(routing).scatter_(-1, routing.topk(self._chosen).indices, 1)
         lengths = np.array(batch.info["lengths"])
