@@ -82,6 +82,14 @@ def count_quantisable(skeleton: Any, family: Family) -> int:
     )
 
 
+def _import_parts(files: ModelFiles) -> None:
+    """DeepSpeed undoes what decorators do to the `__init__` of a class that is first imported while it shards."""
+    for part in files.config.values():
+        kind = part.get("model_type") if isinstance(part, dict) else None
+        if kind in transformers.CONFIG_MAPPING:
+            transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[kind], None)
+
+
 @contextmanager
 def _by_whole_shapes() -> Iterator[None]:
     """transformers transposes stored experts unless they have the parameter's shape, which under ZeRO-3 is empty."""
@@ -105,6 +113,7 @@ def _by_whole_shapes() -> Iterator[None]:
 def load_model(files: ModelFiles, settings: ModelSettings, precision: Precision, device: torch.device) -> Any:
     """Quantised weights go straight to `device`. Others stay on the CPU, or are sharded as they load under ZeRO-3."""
     options: dict[str, Any] = {}
+    _import_parts(files)
     if settings.quantization:
         family = family_of(files.config)
         towers = family.towers_in(load_skeleton(files, settings)) if family.generic else family.towers
