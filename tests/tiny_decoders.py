@@ -9,7 +9,7 @@ WINDOW = {**TEXT, **ENDS, "sliding_window": 9}
 GEMMA = {**WINDOW, "head_dim": 8, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5}
 GEMMA["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}  # of the layers without a window
 HYBRID = {**TEXT, **ENDS, "head_dim": 16, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 
