@@ -158,7 +158,7 @@ def phi3v():
 
 
 def gemma3():
-    """An image-text model of no family that we know. Its image tokens see each other both ways."""
+    """Its image tokens see each other both ways."""
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     words = opening(tokenizer(*names.values(), "<s>", extra_special_tokens=names))
     images = tf.Gemma3ImageProcessor(size={"height": 32, "width": 32})

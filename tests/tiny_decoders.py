@@ -9,7 +9,12 @@ WINDOW = {**TEXT, **ENDS, "sliding_window": 9}
 GEMMA = {**WINDOW, "head_dim": 8, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5}
 GEMMA["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}  # of the layers without a window
 HYBRID = {**TEXT, **ENDS, "head_dim": 16, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 
@@ -50,6 +55,13 @@ def phi3():
 def qwen3():
     config = tf.Qwen3Config(**WINDOW, head_dim=8, use_sliding_window=True, max_window_layers=1)
     return stirred(tf.Qwen3ForCausalLM(config)), tokenizer(chat_template=CHATML)
+
+
+def stretched():
+    """Its rotary scaling follows the length of a sample of more than 200 tokens."""
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    config = tf.LlamaConfig(**TEXT, **ENDS, max_position_embeddings=200, rope_parameters=rope)
+    return tf.LlamaForCausalLM(config), tokenizer(chat_template=CHATML)
 
 
 def qwen35(kind="Qwen3_5", **more):

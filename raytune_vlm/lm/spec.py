@@ -12,10 +12,9 @@ from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
-from raytune_vlm.models import experts
-from raytune_vlm.models.decoders import left_generic_path, why_not_packable
+from raytune_vlm.models import decoders, experts
 from raytune_vlm.models.families import family_of
-from raytune_vlm.models.families.generic import Generic
+from raytune_vlm.models.families.generic import GENERIC, Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
 from raytune_vlm.models.footprint import Activations, of_language_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
@@ -33,14 +32,15 @@ class ModelSpec:
         self.model, self.lora, self.fast, self.options, self.section = model, lora, fast, options, section
         self.files, self.adapter = find_model(model), earlier_weights(model)[0]
         self.family, self._notes = family_of(self.files.config), check_base(self.adapter, self.files)
-        self._take_path(why_not_packable(self.files.config, options.max_length, model.trust_remote_code))
+        self._take_path(decoders.why_not_packable(self.files.config, options.max_length, model.trust_remote_code))
 
     def _take_path(self, why_not_packed: str | None) -> None:
         self.why_not_packed = why_not_packed
         if why_not_packed and self.family.towers:
             self.family = Generic(towers=self.family.towers, bare_template=self.family.bare_template)
         # The generic path keeps an image's own ids in the shards, so a model that left it has other shards and runs.
-        left = self.family.towers and not why_not_packed and left_generic_path(self.files.config, self.options.max_length)
+        fast = self.family.towers and not why_not_packed
+        left = fast and decoders.left_generic_path(self.files.config, self.options.max_length)
         self.path_key = ["numbered images"] if left else []
         self.key = self.tokens_key(self.options.for_shards())
 
@@ -48,6 +48,7 @@ class ModelSpec:
         """For a run that began before its model had fast paths: it resumes on the same shards, in the same order."""
         earlier = copy.copy(self)
         if self.path_key:
+            earlier.family = self.family if decoders.first_release_knew(self.files.config) else GENERIC
             earlier._take_path("this run began without them; a new run has them")
         return earlier
 
@@ -102,6 +103,7 @@ class ModelSpec:
 
     def collate(self, samples: Sequence[Sample], budget: int, padded: bool = False) -> list[Batch]:
         """Of rows with `Tokens.columns`. They are padded where they cannot be packed."""
+        budget = 1 if decoders.why_alone(self.files.config, self.options.max_length) else budget
         share, mix = self.fast.shared_prefix, self.fast.packing
         collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
         if self.family.lone_images_differ:

@@ -31,18 +31,36 @@ def why_not_packable(config: Mapping[str, Any], longest: int, remote_code: bool 
         return "the model brings its own code"
     if text.get("use_bidirectional_attention"):
         return "the model's attention is not causal"
+    return why_alone(config, longest)
+
+
+def _rotary_scalings(text: Mapping[str, Any]) -> set[str | None]:
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     ropes = [rope, *(one for one in rope.values() if isinstance(one, dict))]  # Gemma 3 has one for each type of layer
-    scalings = {one.get("rope_type", one.get("type")) for one in ropes}
-    if scalings & {"longrope", "su"} and longest > (switch := text.get("original_max_position_embeddings", 0)):
-        return f"the model's rotary scaling changes at {switch} tokens, and a sample may be longer"
-    if "dynamic" in scalings:
-        return "the model's rotary scaling depends on the longest sample in a batch"
-    return None
+    return {one.get("rope_type", one.get("type")) for one in ropes}
+
+
+def why_alone(config: Mapping[str, Any], longest: int) -> str | None:
+    """Why even a padded batch could change a sample's result: it would get the rotary factors of the longest one."""
+    text = text_config(config)
+    first = text.get("original_max_position_embeddings", 0)
+    switches = {"longrope": first, "su": first, "dynamic": text.get("max_position_embeddings", 0)}
+    switch = min(switches.get(scaling or "", longest) for scaling in _rotary_scalings(text))
+    return (
+        f"the model's rotary scaling changes at {switch} tokens, and a sample may be longer"
+        if switch < longest
+        else None
+    )
+
+
+def first_release_knew(config: Mapping[str, Any]) -> bool:
+    """Whether this image-text model's type was one of its families."""
+    return config["model_type"] in _FIRST_FAMILIES
 
 
 def left_generic_path(config: Mapping[str, Any], longest: int) -> bool:
     """Of a packable image-text model: whether the first release's runs of it took the generic path."""
     text = text_config(config)
     windowed = text.get("use_sliding_window", True) and (text.get("sliding_window") or longest) < longest
-    return windowed or config["model_type"] not in _FIRST_FAMILIES or _decoder_type(config) not in _FIRST_DECODERS
+    known = first_release_knew(config) and _decoder_type(config) in _FIRST_DECODERS
+    return not known or windowed or "dynamic" in _rotary_scalings(text)

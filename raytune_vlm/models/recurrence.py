@@ -129,7 +129,9 @@ class Recurrence:
         chains = [(path, start) for path, start in zip(paths, reused, strict=True) if len(path) > start]
         self.convolved = route([(places, taps - 1, len(places)) for places in itertools.starmap(back, chains)])
         stretches = _stretches(chains, prompts, size)
-        self.batches = [list(one) for _, one in itertools.groupby(sorted(stretches, key=_Stretch.batch), _Stretch.batch)]
+        self.batches = [
+            list(one) for _, one in itertools.groupby(sorted(stretches, key=_Stretch.batch), _Stretch.batch)
+        ]
         widths = [max(len(one.places) for one in batch) for batch in self.batches]
         each = list(zip(self.batches, widths, strict=True))
         self.scanned = route([(one.places, one.replayed, width) for batch, width in each for one in batch])

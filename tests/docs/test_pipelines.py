@@ -37,7 +37,7 @@ def test_visual_chat(shipped, tmp_path):
     assert run.result["after"]["loss"] < run.result["before"]["loss"]
 
 
-FAMILIES = {"qwen3-vl": "qwen3vl", "internvl": "tiny_towers.internvl"}
+FAMILIES = {"qwen3-vl": "qwen3vl", "internvl": "tiny_towers.internvl", "gemma3": "tiny_decoders.gemma3"}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

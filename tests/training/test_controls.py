@@ -444,4 +444,4 @@ def test_what_cannot_work_is_refused_with_the_reason(recipe, overrides, reason):
 def test_zero_3_on_the_generic_image_path_is_refused_before_any_weights_load(recipe_for):
     for overrides in (["scale.zero=3"], ["tune.space={scale.zero: {grid: [2, 3]}}"]):
         with pytest.raises(UserError, match="stage 3 needs an image-text model's fast paths"):
-            check(recipe_for("gemma3"), overrides)
+            check(recipe_for("tiny_towers.llavanext"), overrides)

@@ -76,6 +76,15 @@ def test_so_does_pan_and_scan(settings):
     assert_one_pass_matches(recipe, oracle, f"model.processor={crops}")
 
 
+def test_a_batch_does_not_get_the_rotary_factors_of_its_longest_sample(settings):
+    def batches(longest):
+        ready = ready_for(settings("stretched")[0], f"chat.max_length={longest}")
+        return StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, 4096, False)(1).batches
+
+    assert [len(batch.members) for batch in batches(200)] == [7]
+    assert [len(batch.members) for batch in batches(201)] == [1] * 7
+
+
 def test_fused_layers_outlast_a_switch_to_training(settings):
     lm = ready_for(settings("qwen3")[0]).task.load(ON_CPU)
     layer = lm.decoder.layers[0]
@@ -121,18 +130,18 @@ def test_a_run_has_every_fast_path_and_plain_peft_loads_it(settings, plain, kind
 # No weight is small enough to stay whole, and ranks have different numbers of micro-batches.
 SHARDED = ["scale.zero=3", "scale.micro_batch_tokens=100", "fast.features=false"]
 SHARDED += ["scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"]
-JOBS = {kind: (kind, []) for kind in FAMILIES} | {"padded": ("qwen35", SLOW)}
+JOBS = {kind: SLOW if kind == "qwen35text" else [] for kind in FAMILIES}
 
 
 @pytest.fixture(scope="module")
 def two_ranks(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    jobs = [(settings(kind), [*SHARDED, *more, f"output={folder / name}"]) for name, (kind, more) in JOBS.items()]
+    jobs = [(settings(kind), [*SHARDED, *more, f"output={folder / kind}"]) for kind, more in JOBS.items()]
     on_two_ranks(folder, [(recipe, [*short, *more], None) for (recipe, *short), more in jobs])
     return folder
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("kind", JOBS)
 @pytest.mark.xdist_group("two ranks of decoders")
-def test_zero3_on_two_ranks_changes_no_result(two_ranks, plain, name):
-    assert_matches(read_run(two_ranks / name), plain(JOBS[name][0])[1])
+def test_zero3_on_two_ranks_changes_no_result(two_ranks, plain, kind):
+    assert_matches(read_run(two_ranks / kind), plain(kind)[1])

@@ -10,7 +10,8 @@ from pytest import approx
 from tests.harness import fit, on_two_ranks, read_run, said, stop_at
 from tests.oracle import Oracle
 
-FAMILIES = ["qwen25vl", "qwen3vl", "llava", "phi3v", "gemma3"]
+GENERIC = "tiny_towers.llavanext"
+FAMILIES = ["qwen25vl", "qwen3vl", "llava", "phi3v", GENERIC]
 KINDS = ["smolvlm", "qwen2vl", "llama", "gpt2", *FAMILIES]
 PATHS = ["features", "shared_prefix", "packing", "label_logits", "fused_layers"]
 VALIDATION = [f"validation-{n}" for n in range(7)]
@@ -100,7 +101,7 @@ def test_layout_on_one_worker_changes_no_result(recipe, plain, layout):
 @pytest.mark.slow
 def test_a_decoder_that_cannot_be_packed_says_so(plain):
     assert "are off" in said(plain("gpt2")[0].events)
-    assert "image features, packing" in said(plain("gemma3")[0].events)
+    assert "image features, packing" in said(plain(GENERIC)[0].events)
 
 
 TWO = {
@@ -111,7 +112,7 @@ TWO = {
     "zero3-tied": ("qwen2vl", ["scale.zero=3", "fast.features=false"]),
     "zero3-unpacked": ("gpt2", ["scale.zero=3"]),
     **{kind: (kind, ["scale.zero=3", "fast.features=false"]) for kind in FAMILIES[:-1]},
-    "gemma3": ("gemma3", ["scale.zero=2"]),
+    "generic": (GENERIC, ["scale.zero=2"]),
 }
 # One sample a step leaves a rank with nothing, and the other with an image or without one.
 LONELY = ["train.global_batch_size=1", "train.max_steps=8", "model.parts={vision: lora, projector: full}"]
@@ -122,7 +123,7 @@ LONELY += ["train.part_norms=true", "eval.train_samples=1"]
 def two_ranks(recipe_for, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     jobs = TWO | {f"lonely{zero}": ("smolvlm", [*LONELY, f"scale.zero={zero}"]) for zero in (2, 3)}
-    jobs["lonely-plain"] = "gemma3", [*LONELY, "scale.zero=2"]
+    jobs["lonely-plain"] = GENERIC, [*LONELY, "scale.zero=2"]
     on_two_ranks(
         folder, [(recipe_for(kind), [*more, f"output={folder / n}"], None) for n, (kind, more) in jobs.items()]
     )
@@ -136,7 +137,7 @@ def test_two_ranks_change_no_result(two_ranks, plain, name):
     assert_matches(read_run(two_ranks / name), plain(TWO[name][0])[1])
 
 
-@pytest.mark.parametrize(("kind", "name"), [("smolvlm", "lonely2"), ("smolvlm", "lonely3"), ("gemma3", "lonely-plain")])
+@pytest.mark.parametrize(("kind", "name"), [("smolvlm", "lonely2"), ("smolvlm", "lonely3"), (GENERIC, "lonely-plain")])
 @pytest.mark.slow
 @pytest.mark.xdist_group("two ranks")
 def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe_for, kind, name):
@@ -152,7 +153,12 @@ def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe_for, k
     ("kind", "parts"),
     [(kind, "{}") for kind in KINDS]
     + [("smolvlm", "{vision: lora, projector: full}"), ("qwen2vl", "{embeddings: full, projector: full}")]
-    + [("qwen3vl", "{projector: full}"), ("llava", "{vision: full}"), ("phi3v", "{vision: lora, projector: full}")],
+    + [
+        ("qwen3vl", "{projector: full}"),
+        ("llava", "{vision: full}"),
+        ("gemma3", "{vision: lora, projector: full}"),
+        ("phi3v", "{vision: lora, projector: full}"),
+    ],
 )
 @pytest.mark.slow
 def test_plain_peft_loads_the_adapter_and_so_does_a_merge(recipe_for, kind, parts):
