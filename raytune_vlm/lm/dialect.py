@@ -2,8 +2,10 @@
 
 import functools
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jinja2
@@ -54,9 +56,10 @@ class Dialect:
             return ""
 
     def _reply(self, answer: Message) -> str:
-        """What follows the prompt or, where the two disagree, what follows the question."""
+        """What follows the prompt or, where the two disagree, what follows their common beginning."""
         asked, text = self._render([self.question], True), self._render([self.question, answer])
-        return text.removeprefix(asked).rpartition(_ASKED)[2]
+        start = len(os.path.commonprefix([asked, text]))
+        return text[min([start, *(one.start() for one in self._special.finditer(text) if one.end() > start)]) :]
 
     def _find_content(self) -> None:
         self.takes_text = _ASKED in self._render([{"role": "user", "content": _ASKED}])
@@ -67,15 +70,16 @@ class Dialect:
 
     def _find_thinking(self, thinking: bool) -> None:
         prompt = functools.partial(self._render, [self.question], True)
+        opening, closing = next((one for one in MARKS.items() if one[1].strip() in self.source), min(MARKS.items()))
         switches = [
             {name: on}
             for name, (off, on) in _SWITCHES.items()
             if name in self.source and prompt(**{name: off}) == prompt() and prompt(**{name: on}) not in ("", prompt())
+            if not prompt().rstrip().endswith(opening.strip())
         ]
         self.switched_off = bool(switches) and not thinking
         if thinking:
             self.variables |= {"enable_thinking": True, **(switches[0] if switches else {})}
-        opening, closing = next((one for one in MARKS.items() if one[1].strip() in self.source), min(MARKS.items()))
         prompted, lead = prompt().rstrip().endswith(opening.strip()), self._reply(self.answer).partition(_SAID)[0]
         before, shown, after = self._reply(self.answer | {KEY: _THOUGHT}).partition(_THOUGHT)
         self.thinks = not self.switched_off and (thinking or prompted or bool(shown))
@@ -96,7 +100,8 @@ class Dialect:
         return {**self.message("assistant", text), **({} if text else {"content": ""}), "tool_calls": calls}
 
     def _result(self) -> Message:
-        return {**self.message("tool", _OTHER), "tool_call_id": "call00001"}
+        result = {"role": "tool", "content": _OTHER} if self.takes_text else self.message("tool", _OTHER)
+        return result | {"tool_call_id": "call00001"}
 
     def _find_tools(self) -> None:
         self.lists_tools = self._render([self.question], True, _TOOLS) != self._render([self.question], True)
@@ -115,7 +120,10 @@ class Dialect:
             text = apply(self.tokenizer, self.source, [self.question, self.answer], None, False, **self.variables)
         except RecordError as error:
             raise UserError(f"chat.template: {error}") from None
-        ends = [token for token in self._special.findall(text.rpartition(_SAID)[2]) if token not in self.marks.closing]
+        after = text.rpartition(_SAID)[2]
+        ends = [token for token in self._special.findall(after) if token not in self.marks.closing]
+        if ends and self._special.search(trail := after.partition(ends[0])[0]):
+            self.marks = replace(self.marks, trail=trail.strip())
         self.closes = bool(ends)
         ends = [*ends[:1], *filter(None, [self.tokenizer.eos_token])]
         if _SAID not in text or not ends:

@@ -125,6 +125,9 @@ _FOLLOW_PROMPT = """
     {%- set head = original(question + [$ANSWER], false).split($MARK)[0] %}
     {%- set bare = answer | items | rejectattr('0', 'in', ('reasoning_content', 'thinking', 'reasoning')) | list %}
     {%- set alone = original(question + [dict(bare)], false) %}
+    {%- if closing and not alone.startswith(head) %}
+      {%- set head = alone.rpartition(closing | trim)[:2] | join or head %}
+    {%- endif %}
     {{- raise_exception('This answer cannot follow its prompt.') if not alone.startswith(head) }}
     {%- set text = asked ~ ($OPENING if thought and not opened else '') ~ thought ~ closing ~ alone[head | length:] %}
   {%- endif %}

@@ -19,16 +19,18 @@ class Marks:
     closing: str
     prompted: bool = False  # the prompt ends with the opening
     lead: str = ""  # stands before an answer's text, as gpt-oss's final channel does
+    trail: str = ""  # and after it, before the end token
 
-    def readable(self, written: str) -> str:
+    def readable(self, written: str, cut_off: bool = False) -> str:
         """What the model wrote, with `<think>` marks around its thought, and without them around an empty one."""
         opening, closing, text = self.opening.strip(), self.closing.strip(), written.strip()
+        text = text.removesuffix(self.trail)
         opened = bool(opening) and text.startswith(opening)
         thought, closed, answer = text.removeprefix(opening).partition(closing) if closing else (text, "", "")
         if closed and (opened or any(closing == mark.strip() for mark in MARKS.values())):
             answer = answer.strip().removeprefix(self.lead) if self.lead else answer
             return f"{OPEN * opened}{thought}{CLOSE}{answer}" if thought.strip() else answer.strip()
-        if closing and (opened or self.prompted):  # it ran out of tokens
+        if closing and (opened or (self.prompted and cut_off)):
             return OPEN + thought
         return text.removeprefix(self.lead).strip()
 

@@ -106,10 +106,10 @@ class Tokeniser:
         made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")
         return {name: made[name].numpy() for name in self.family.pixel_inputs}
 
-    def text(self, ids: Sequence[int]) -> str:
+    def text(self, ids: Sequence[int], cut_off: bool = False) -> str:
         """An answer, with no special tokens but those that the recipe keeps and those that mark its calls."""
         dialect = self.template.dialect
-        return dialect.marks.readable(self.decode(ids, dialect.answer_tokens))
+        return dialect.marks.readable(self.decode(ids, dialect.answer_tokens), cut_off)
 
     def decode(self, ids: Sequence[int], shown: frozenset[str] = frozenset()) -> str:
         """Without special tokens, but for these and those that the recipe keeps."""

@@ -24,7 +24,8 @@ class LanguageTaskModel(TaskModel):
             return terms, []
         answers = self.lm.generate(prefill, request.max_new_tokens, request.any_rank)
         scored = batch.info.get("scored", range(len(answers)))  # which leaves out branches
-        return terms, [self.lm.spec.tokeniser.text(answers[at]) for at in scored]
+        text = self.lm.spec.tokeniser.text
+        return terms, [text(answers[at], cut_off=len(answers[at]) >= request.max_new_tokens) for at in scored]
 
     def token_budget(self) -> int:
         return self.lm.token_budget()

@@ -77,7 +77,7 @@ REASONED = {
 
 # By the beginning of a template's name; the first that fits counts.
 REJECTED = {"gptoss": ["parallel"], "llama3_1_v2": [], "llama3_1": ["parallel"], "llama3_2": ["parallel"], "": []}
-DROP_TEXT_OF_CALLS = ("llama3_1", "llama3_2")
+DROP_TEXT_OF_CALLS = ("llama3_1", "llama3_2", "muse_glimmer")
 THINKING = {
     **dict.fromkeys(("deepseekv3_v5", "deepseekv3_v6"), {"thinking": True}),
     **dict.fromkeys(("mistral_large", "mistral_medium"), {"reasoning_effort": "high"}),
