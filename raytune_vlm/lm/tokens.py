@@ -109,10 +109,10 @@ class Tokeniser:
         other = image_forms.pixels_among_others(self.processor, image) if self.family.lone_images_differ else {}
         return {name: made[name].numpy() for name in self.family.pixel_inputs} | other
 
-    def text(self, ids: Sequence[int]) -> str:
+    def text(self, ids: Sequence[int], cut_off: bool = False) -> str:
         """An answer, with no special tokens but those that the recipe keeps and those that mark its calls."""
         dialect = self.template.dialect
-        return dialect.marks.readable(self.decode(ids, dialect.answer_tokens))
+        return dialect.marks.readable(self.decode(ids, dialect.answer_tokens), cut_off)
 
     def decode(self, ids: Sequence[int], shown: frozenset[str] = frozenset()) -> str:
         """Without special tokens, but for these and those that the recipe keeps."""
