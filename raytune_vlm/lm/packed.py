@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +27,14 @@ def paths_of(batch: Batch) -> list[np.ndarray]:
     return np.split(batch.arrays["paths"], np.cumsum(batch.info["lengths"])[:-1])
 
 
+def _answered(batch: Batch) -> Sequence[int]:
+    """Its rows but for branches of earlier answers. One is always run, to keep step with other ranks."""
+    return batch.info.get("scored", range(len(batch.info["lengths"]))) or [0]
+
+
 def prompts_of(batch: Batch) -> list[np.ndarray]:
-    return [path[:length] for path, length in zip(paths_of(batch), batch.info["prompt_lengths"], strict=True)]
+    paths = paths_of(batch)
+    return [paths[row][: batch.info["prompt_lengths"][row]] for row in _answered(batch)]
 
 
 @dataclass
@@ -87,9 +94,11 @@ class PackedModel(LanguageModel):
             embedded = self.net.get_input_embeddings()(ids)
             return self._decode(embedded, positions, self.continuing(prefill.layout, mask, rows), prefill.cache)
 
-        self._last_mlp.places = None
-        start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts_of(prefill.batch)
-        return continue_pack(run, *start, self.stop_ids, max_new_tokens, any_rank, self.eager)
+        self._last_mlp.places, batch = None, prefill.batch
+        start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts_of(batch)
+        answers = continue_pack(run, *start, self.stop_ids, max_new_tokens, any_rank, self.eager)
+        by_row = dict(zip(_answered(batch), answers, strict=True))
+        return [by_row.get(row, []) for row in range(len(batch.info["lengths"]))]
 
     def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], generating: bool) -> tuple[Layout, Any]:
         """How the batch's tokens mix, and the places at which the last layer's output is used."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from raytune_vlm.models.tensors import upload
 
@@ -72,6 +73,10 @@ def _delta_rule(layer: Any, mixed: Any, gates: Any, state: Any, chunk: int | Non
     decay, beta = gates.chunk(2, -1)
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     return rule(*heads, g=decay, beta=beta.to(mixed.dtype), **options)
+
+
+def _scan(layer: Any, chunk: int, mixed: Any, gates: Any, *starts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return _delta_rule(layer, mixed, gates, torch.stack(starts) if starts else None, chunk)
 
 
 def _gather(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -148,9 +153,10 @@ class Recurrence:
         pieces = (_gather(x, self.scanned[0]).split(self.counts) for x in (mixed, gates))
         for batch, *inputs in zip(self.batches, *pieces, strict=True):
             level, width = batch[0].batch()
-            start = torch.stack([states[one.after] for one in batch]) if level else None
-            own, own_gates = (x.unflatten(0, (len(batch), -1)) for x in inputs)
-            output, last = _delta_rule(layer, own, own_gates, start, min(width, _LARGEST_CHUNK))
+            starts = [states[one.after] for one in batch] if level else []
+            given = layer, min(width, _LARGEST_CHUNK), *(x.unflatten(0, (len(batch), -1)) for x in inputs), *starts
+            # It is cheap to compute again, and would keep dozens of fp32 tensors and a state for every branch.
+            output, last = checkpoint(_scan, *given, use_reentrant=False, preserve_rng_state=False)
             outputs.append(output.flatten(0, 1))
             states.update(zip(batch, last.unbind(), strict=True))
         if self.ends:

@@ -11,6 +11,7 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.models import attention
 from raytune_vlm.models.exporting import ON_CPU
 from raytune_vlm.tasks.steps import StepMaker
+from tests.gui_data import SHORT, steps_of, write_showui
 from tests.harness import fit, on_two_ranks, read_run, ready_for, said
 from tests.models.test_attention import ReferenceKernel
 from tests.oracle import Oracle
@@ -83,6 +84,22 @@ def test_a_batch_does_not_get_the_rotary_factors_of_its_longest_sample(settings)
 
     assert [len(batch.members) for batch in batches(200)] == [7]
     assert [len(batch.members) for batch in batches(201)] == [1] * 7
+
+
+@torch.no_grad()
+def test_linear_attention_generates_from_selected_tokens_what_it_would_compute_again(settings, home):
+    recipe, screens = settings("qwen35")[0], [write_showui(home / "gui-decoders", "validation", 1)]
+    recipe |= {"task": "gui", "data": recipe["data"] | {"train": screens, "validation": screens}}
+    ready = ready_for(
+        recipe | {"gui": {"prompts": SHORT}}, "gui.selection={ratio: 0.5, layers: all, in_evaluation: true}"
+    )
+    lm, (batch,), states = ready.task.load(ON_CPU), steps_of(ready, False, "validation")[0].batches, []
+    lm.decoder.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state[0]))
+    first = lm.generate(lm.prefill(batch, generating=True), 2)[0][0]
+    batch.arrays["ids"][0, at := batch.info["prompt_lengths"][0]] = first
+    lm.prefill(batch)
+    assert len(batch.arrays["kept"]) < len(states[0])
+    torch.testing.assert_close(states[1][0], states[2][at])
 
 
 def test_fused_layers_outlast_a_switch_to_training(settings):
