@@ -147,7 +147,7 @@ def test_a_run_has_every_fast_path_and_plain_peft_loads_it(settings, plain, kind
 # No weight is small enough to stay whole, and ranks have different numbers of micro-batches.
 SHARDED = ["scale.zero=3", "scale.micro_batch_tokens=100", "fast.features=false"]
 SHARDED += ["scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"]
-JOBS = {kind: SLOW if kind == "qwen35text" else [] for kind in FAMILIES}
+JOBS = {"gemma3": [], "qwen35moe": [], "qwen35text": SLOW}
 
 
 @pytest.fixture(scope="module")
