@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -100,7 +101,7 @@ class Trace(TorchDispatchMode):
             result = _mapped(lambda one: one.to(DEVICE), op(*_mapped(self._known, args), **kwargs))
         else:
             result = self._run(op, args, kwargs, inputs)
-        self._hold(result)
+        self.hold(result)
         self._follow(op, args, kwargs, here, result)
         self._count(op, args, kwargs, result)
         return result
@@ -117,7 +118,7 @@ class Trace(TorchDispatchMode):
             self._results[key] = _mapped(_Shape, result)
         return result
 
-    def _hold(self, result: Any) -> None:
+    def hold(self, result: Any) -> None:
         for tensor in _tensors(result):
             if tensor.is_meta and (key := _key(tensor)) not in self._held:
                 self._held.add(key)
@@ -140,7 +141,7 @@ class Trace(TorchDispatchMode):
             self._wait()
         if not target.is_meta:
             return target.copy_(self._read(source))
-        self._hold(target)
+        self.hold(target)
         self._keep(target, source)
         return target
 
@@ -244,28 +245,30 @@ def _from_python(make: Callable[..., torch.Tensor], data: Any, device: Any = Non
     return make(data, **options).to(device) if device is not None else make(data, **options)
 
 
-def _without_weights(loader: Any, folder: str, *, dtype: torch.dtype, attn_implementation: Any = None, **_: Any) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with DEVICE:
-        return loader.from_config(config, dtype=dtype, attn_implementation=attn_implementation).eval()
-
-
 @contextmanager
-def traced() -> Iterator[Trace]:
-    """Within it, models load onto `DEVICE` without reading weights, and run as on a card that has FlashAttention."""
+def traced(card: float = 85e9) -> Iterator[Trace]:
+    """Within it, models load onto `DEVICE` without reading weights, and run as on a `card` of so many bytes."""
     trace, norm = Trace(), F.rms_norm
 
     def rms_norm(x: Any, shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:
         fused = x.is_meta and (weight is None or weight.dtype == x.dtype)
         return (_FusedNorm.apply if fused else norm)(x, shape, weight, eps)
 
+    def without_weights(loader: Any, folder: str, *, dtype: Any, attn_implementation: Any = None, **_: Any) -> Any:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        with DEVICE:
+            model = loader.from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+        trace.hold(list(model.buffers()))
+        return model.eval()
+
     replaced = [
         (F, "scaled_dot_product_attention", _attention),
         (F, "rms_norm", rms_norm),
         (torch.Tensor, "pin_memory", lambda tensor: trace.pin(tensor)),
         *((torch, name, functools.partial(_from_python, getattr(torch, name))) for name in ("tensor", "as_tensor")),
-        (transformers.AutoModelForCausalLM, "from_pretrained", classmethod(_without_weights)),
-        (transformers.AutoModelForImageTextToText, "from_pretrained", classmethod(_without_weights)),
+        (transformers.AutoModelForCausalLM, "from_pretrained", classmethod(without_weights)),
+        (transformers.AutoModelForImageTextToText, "from_pretrained", classmethod(without_weights)),
+        (torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=int(card))),
         (attention, "flash_runs", lambda device, dtype, *_: dtype != torch.float32),
     ]
     with ExitStack() as stack:

@@ -1,22 +1,27 @@
 """A loaded language model. It gives the log-probabilities of labelled tokens, and generates; it knows no loss."""
 
+from __future__ import annotations
+
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.encoder import speed_up_tower
-from raytune_vlm.lm.spec import ModelSpec
-from raytune_vlm.models import kernels, saving, tuning
+from raytune_vlm.models import kernels, tuning
+from raytune_vlm.models.footprint import FILL, MOST_TOKENS, PROCESS_BYTES
+from raytune_vlm.models.gpu import card_bytes
 from raytune_vlm.models.loading import DTYPES, load_model
-from raytune_vlm.models.settings import Placement
 from raytune_vlm.models.tensors import on_device
+
+if TYPE_CHECKING:
+    from raytune_vlm.lm.spec import ModelSpec
+    from raytune_vlm.models.settings import Placement
 
 
 @dataclass
@@ -44,6 +49,8 @@ class LanguageModel(ABC):
         self.selection = tuning.select(self.net, self.family.towers_in(self.net), spec.model, spec.lora)
         self.parts = tuning.apply(self.net, self.selection, spec.lora)
         self.encoder_trains = any(part in self.parts for part in self.family.towers)
+        if not self.family.generic:
+            self.family.adapt(self.net.get_submodule(self.family.decoder))
         if placement.checkpointing:
             self.net.activation_checkpointing_enable({"use_reentrant": False})
             self.net.disable_input_require_grads()  # or frozen layers below the first trained one run backward too
@@ -53,7 +60,7 @@ class LanguageModel(ABC):
             speed_up_tower(self.net, self.family, placement)
 
     def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
-        return Prefill(batch, on_device(batch, self.placement.device), encode)
+        return Prefill(batch, on_device(batch, self.placement.device, but=self.family.host_inputs), encode)
 
     @abstractmethod
     def log_probs(self, prefill: Prefill) -> torch.Tensor:
@@ -73,19 +80,23 @@ class LanguageModel(ABC):
     def token_budget(self) -> int:
         if self.placement.device.type == "cpu":
             return 1024
-        kept = self.spec.activations(self.net).per_token(self.placement.checkpointing)
         # By the card's size rather than what is free now, so that a resumed run packs as the first did.
-        room = torch.cuda.get_device_properties(self.placement.device).total_memory
+        room = card_bytes(self.placement.device) - PROCESS_BYTES
         for parameter in self.net.parameters():
             here = getattr(parameter, "ds_tensor", parameter)  # under ZeRO-3, this rank's shard
-            room -= here.numel() * (here.element_size() + 16 * parameter.requires_grad) * here.is_cuda
-        share = 0.1 if self.encoder_trains else 0.5
-        return int(np.clip(share * room / (kept * self.dtype.itemsize) // 512 * 512, 512, 16384))
+            room -= here.numel() * (here.element_size() + 18 * parameter.requires_grad) * (not here.is_cpu)
+        how = self.dtype.itemsize, self.placement.checkpointing, self.placement.sharded
+        held, sizes = self.spec.activations(self.net), range(MOST_TOKENS, 512, -64)
+        return next((tokens for tokens in sizes if held.bytes_to_train(tokens, *how) <= FILL * room), 512)
 
     def initial_weights(self) -> dict[str, torch.Tensor]:
+        from raytune_vlm.models import saving
+
         return saving.match_adapter(self.spec.adapter, self.net, self.spec.lora) if self.spec.adapter else {}
 
     def save(self, folder: str, weights: Mapping[str, torch.Tensor]) -> None:
+        from raytune_vlm.models import saving
+
         spec = self.spec
         if spec.lora.rank:
             saving.write_adapter(folder, self.net, weights, self.selection, spec.lora, spec.files)

@@ -5,7 +5,9 @@ Sizes are in numbers of the working precision, so in half precision an fp32 numb
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from raytune_vlm.models.families import roots
 
 PROCESS_BYTES = 1.0e9  # a worker's libraries, or on a GPU the CUDA context and its work space
 FILL = 0.85  # of a GPU's free memory that tensors may take; the allocator's gaps and kernels' scratch get the rest
@@ -20,31 +22,40 @@ class Activations:
     width: int
     in_layer: int  # left by a layer until the backward pass
     elsewhere: int = 0
-    passing: int | None = None  # at the widest point of one layer, and freed after it. Default: `in_layer`
+    passing: int = 0  # at the widest point of one layer, and freed after it
+    unfused: int = 0  # more in a layer under ZeRO-3, which runs transformers' own kernels
     cached: int = 0  # keys and values, over all layers, while answers are generated
     per_answer: int = 0  # for each sample being answered, whatever its length: logits, and recurrent state
-    fixed: int = 0  # for the whole batch: a chunk of logits, or a dequantised weight
+    vocabulary: int = 0  # where logits are made a chunk at a time
+    of_weights: int = 0  # for the whole batch: a dequantised weight, or the head's gradient
+    of_layer_weights: int = 0  # for the whole batch, and left by each layer: experts with their LoRA added in
     tower: "Activations | None" = None  # for a token of an image, if the batch encodes it. No layers if it is frozen
-    cpu_waste: float = 1  # how much more than this the CPU's allocator takes
 
-    def per_token(self, checkpointing: bool) -> int:
-        stack = self.layers * self.width + self.in_layer if checkpointing else self.layers * self.in_layer
-        own = stack + self.elsewhere + (self.passing or 0)
+    def per_token(self, checkpointing: bool, sharded: bool = False) -> int:
+        layer = self.in_layer + self.unfused * sharded
+        own = (self.layers * self.width + layer if checkpointing else self.layers * layer) + self.elsewhere
         if self.tower and self.tower.layers:
-            return own + self.tower.per_token(checkpointing)
-        return max(own, self._encoding)  # a frozen tower is done before the decoder begins
+            return own + self.passing + self.tower.per_token(checkpointing)
+        return max(own + self.passing, self._encoding)  # a frozen tower is done before the decoder begins
 
     @property
     def _encoding(self) -> int:
-        return self.tower.passing or 0 if self.tower else 0
+        return self.tower.passing if self.tower else 0
 
-    def to_train(self, tokens: int, checkpointing: bool) -> int:
-        return tokens * self.per_token(checkpointing) + self.fixed
+    def _logit_bytes(self, tokens: int) -> int:
+        """A chunk of the head's, and what is left of the one before."""
+        return 16 * min(tokens * self.vocabulary, max(1 << 25, 256 * self.vocabulary))
 
-    def to_score(self, tokens: int, samples: int, new_tokens: int) -> int:
-        own = (self.passing or self.in_layer) + self.elsewhere + self.cached * bool(new_tokens)
-        answers = samples * (new_tokens * self.cached + self.per_answer) * bool(new_tokens)
-        return max(tokens * own + answers, tokens * self._encoding) + self.fixed
+    def bytes_to_train(self, tokens: int, itemsize: int, checkpointing: bool, sharded: bool = False) -> int:
+        weights = self.of_weights + self.of_layer_weights * (2 + (1 if checkpointing else self.layers))
+        return itemsize * (tokens * self.per_token(checkpointing, sharded) + weights) + self._logit_bytes(tokens)
+
+    def bytes_to_score(self, tokens: int, itemsize: int, samples: int, new_tokens: int) -> int:
+        own = tokens * ((self.passing or self.in_layer) + self.elsewhere)
+        if new_tokens:
+            own += (tokens + samples * new_tokens) * self.cached + samples * self.per_answer
+        weights = self.of_weights + 2 * self.of_layer_weights
+        return itemsize * (max(own, tokens * self._encoding) + weights) + self._logit_bytes(tokens)
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,106 @@ def count(parameters: Iterable[Any]) -> tuple[int, int]:
     return sum(size for size, trains in sizes if not trains), sum(size for size, trains in sizes if trains)
 
 
+def cached_in_decoder(config: Any) -> int:
+    """`Activations.cached`. A sliding window saves nothing: a pack's cache holds all its samples, so none is dropped."""
+    kinds = getattr(config, "layer_types", None) or ()
+    return 2 * _attention_widths(config)[1] * (config.num_hidden_layers - list(kinds).count("linear_attention"))
+
+
+def _attention_widths(config: Any) -> tuple[int, int]:
+    """Of all the queries, and of all the keys."""
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads * size, (getattr(config, "num_key_value_heads", None) or heads) * size
+
+
+class _Part(NamedTuple):
+    """Half a layer: what it keeps when fused, what more when not, its widest point, and its linears' inputs."""
+
+    kept: int
+    unfused: int
+    passing: int
+    inputs: int
+
+
+def _attention(config: Any, normed: bool, packed: bool) -> _Part:
+    queries, keys = _attention_widths(config)
+    kept = 2 * queries + 2 * (keys if packed else queries) + (queries + keys) * normed
+    kept += 4 * queries * ("linear_attention" in (getattr(config, "layer_types", None) or ()))  # its output is gated
+    return _Part(kept, (queries + keys) * normed, 8 * queries + 8 * keys, 3 * config.hidden_size + queries)
+
+
+def _linear_attention(config: Any) -> _Part:
+    """Its scan is computed again in the backward pass, in fp32 pieces unless flash-linear-attention is installed."""
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    return _Part(2 * keys + 11 * values, 0, 48 * values, 4 * config.hidden_size + values)
+
+
+def _mlp(config: Any, fusable: bool) -> _Part:
+    width = config.hidden_size
+    if chosen := getattr(config, "num_experts_per_tok", None):
+        inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+        shared = getattr(config, "shared_expert_intermediate_size", None) or 0
+        kept = chosen * (2 * width + 3 * inner) + 4 * shared + width * bool(shared)
+        return _Part(kept, 0, chosen * (3 * width + 3 * inner), (2 * width + shared) * bool(shared))
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    return _Part((4 - fusable) * inner, inner * fusable, 3 * inner, 2 * width + inner)
+
+
+def _tower(model: Any, spec: Any) -> Activations | None:
+    if not (towers := spec.family.towers_in(model)):
+        return None
+    whole = model.config
+    config = getattr(model.get_submodule(roots(towers["vision"])[0]), "config", None) or whole.vision_config
+
+    def first(*names: str, default: int) -> int:
+        return next((value for name in names if isinstance(value := getattr(config, name, None), int)), default)
+
+    width, layers = first("embed_dim", "hidden_size", default=1024), first("depth", "num_hidden_layers", default=24)
+    inner, patch = first("intermediate_size", default=4 * width), first("patch_size", default=14)
+    patches = getattr(whole, "scale_factor", first("spatial_merge_size", default=2)) ** 2  # that make one token
+    if hasattr(whole, "mm_tokens_per_image"):
+        patches = (first("image_size", default=896) // patch) ** 2 // whole.mm_tokens_per_image
+    passing = 16 * width + 2 * inner + 18 * patch**2  # the last are its pixels
+    passing += layers * width * (whole.model_type == "phi3_v")  # which asks for every layer's output
+    layers *= spec.model.parts.get("vision", "frozen") != "frozen"
+    return Activations(layers, patches * width, patches * (12 * width + 3 * inner), passing=patches * passing)
+
+
 def of_language_model(model: Any, spec: Any) -> Activations:
-    config = model.config.get_text_config()
-    return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), 0)
+    """`spec` is the model's `ModelSpec`. The weights may be on the meta device."""
+    config, fast, packed = model.config.get_text_config(), spec.fast, not spec.why_not_packed
+    layers, width, words = config.num_hidden_layers, config.hidden_size, config.vocab_size
+    names = {name.rpartition(".")[2] for name, _ in model.get_decoder().named_modules()}
+    linear = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
+    fusable = "gate_proj" in names and getattr(config, "hidden_act", None) == "silu"
+    norms = (4 if "post_feedforward_layernorm" in names else 2) * width
+    parts = [(layers, _mlp(config, fusable)), (layers - linear, _attention(config, "q_norm" in names, packed))]
+    parts += [(linear, _linear_attention(config))] if hasattr(config, "linear_num_value_heads") else []
+    kept, unfused, _, inputs = (sum(count * part[at] for count, part in parts) // layers for at in range(4))
+    kept += norms + 2 * width + int(1.5 * inputs) * bool(spec.lora.dropout)  # dropout copies each linear's input
+    unfused += norms * (1 if spec.lora.rank else 2)
+    if not (packed and (fast.fused_layers or fast.liger)):
+        kept, unfused = kept + unfused, 0
+    chunked = packed and fast.label_logits and not getattr(model.config, "final_logit_softcapping", None)
+    features = spec.family.feature_width(spec.files.config) if spec.family.towers else 0
+    state = linear and linear * getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_key_head_dim", 0)
+    of_weights = 2 * width * getattr(config, "intermediate_size", 4 * width) * bool(spec.model.quantization)
+    of_weights += 5 * words * width * (spec.model.parts.get("embeddings", "frozen" if spec.lora.rank else "full") == "full")
+    adapted = any("experts" in target.split(".") for target in spec.lora.targets or ())
+    experts = sum(one.numel() for name, one in model.named_parameters() if ".experts." in name) if adapted else 0
+    return Activations(
+        layers,
+        width,
+        kept,
+        elsewhere=3 * features + 6 * words * (not chunked),
+        passing=max(part.passing for _, part in parts) + 4 * width,
+        unfused=unfused,
+        cached=cached_in_decoder(config),
+        per_answer=words + 4 * state * getattr(config, "linear_value_head_dim", 0),  # fp32, and copied as rows finish
+        vocabulary=words * chunked,
+        of_weights=of_weights,
+        of_layer_weights=experts // layers,
+        tower=_tower(model, spec),
+    )

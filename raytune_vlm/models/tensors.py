@@ -1,5 +1,7 @@
 """Moves arrays to a device, and features into the cache."""
 
+from collections.abc import Container
+
 import numpy as np
 import torch
 
@@ -12,9 +14,9 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def on_device(batch: Batch, device: torch.device) -> dict[str, torch.Tensor]:
+def on_device(batch: Batch, device: torch.device, but: Container[str] = ()) -> dict[str, torch.Tensor]:
     tensors = batch.pinned or {name: torch.from_numpy(array) for name, array in batch.arrays.items()}
-    return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+    return {name: tensor if name in but else tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
 
 
 def cached_form(features: torch.Tensor) -> np.ndarray:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from raytune_vlm.data.batches import Batch
-from raytune_vlm.models.settings import Placement
 from raytune_vlm.models.tensors import cached_form, on_device
+
+if TYPE_CHECKING:
+    from raytune_vlm.models.settings import Placement
 
 __all__ = ["Request", "TaskModel", "cached_form"]
 
@@ -28,7 +30,7 @@ class TaskModel(torch.nn.Module):
 
     output_name = "model"  # the folder of the run that `save` fills
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: "Placement") -> None:
         super().__init__()
         self.placement = placement
         self.parts: dict[str, list[torch.nn.Parameter]] = {}  # each must get gradients, or the run stops

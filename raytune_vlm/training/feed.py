@@ -4,18 +4,22 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
+from raytune_vlm.data.batches import Batch, Step
 from raytune_vlm.errors import RunError
-from raytune_vlm.tasks.protocol import Batch, Step, Task
-from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.peers import Peers
 
-Stream = Callable[[StepMaker, range], Iterable[Step]]  # makes these steps, in order
+if TYPE_CHECKING:
+    from raytune_vlm.tasks.protocol import Task
+    from raytune_vlm.tasks.steps import StepMaker
+
+Stream = Callable[["StepMaker", range], Iterable[Step]]  # makes these steps, in order
 
 
-def stream_here(maker: StepMaker, numbers: range) -> Iterable[Step]:
+def stream_here(maker: "StepMaker", numbers: range) -> Iterable[Step]:
     return map(maker, numbers)
 
 
@@ -29,7 +33,7 @@ def ahead(steps: Iterable[Step], numbers: range, device: torch.device) -> Genera
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             for step in steps:
-                for batch in step.batches if device.type == "cuda" else ():
+                for batch in step.batches if device.type != "cpu" else ():
                     batch.pinned = {name: torch.from_numpy(array).pin_memory() for name, array in batch.arrays.items()}
                 ready.put(step)
                 if closed.is_set():
@@ -66,7 +70,7 @@ class Agreement:
     tokens: int
 
 
-def agree(step: Step, task: Task, peers: Peers) -> Agreement:
+def agree(step: Step, task: "Task", peers: Peers) -> Agreement:
     own = [sum(batch.weights.get(name, 0) for batch in step.batches) for name in task.terms]
     encodes = any(batch.encodes for batch in step.batches)
     table = peers.table([len(step.batches), encodes, len(step.samples), sum(b.tokens for b in step.batches), *own])

@@ -4,10 +4,12 @@ Budgets follow from the card's size rather than from what is free, so that a res
 """
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from raytune_vlm.data.packing import largest_pack
+from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.models.footprint import FILL, MOST_TOKENS, PROCESS_BYTES, Footprint
 from raytune_vlm.training.layout import Layout
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
@@ -66,25 +68,33 @@ class Memory:
             "overhead": PROCESS_BYTES,
         }
 
-    def _bytes(self, numbers: float) -> float:
-        """With what the allocator wastes."""
-        return numbers * self._width * (1 / FILL if self.layout.device == "gpu" else self.size.activations.cpu_waste)
+    @property
+    def _fill(self) -> float:
+        return FILL if self.layout.device == "gpu" else 1
 
     def to_train(self, tokens: int) -> float:
-        return self._bytes(self.size.activations.to_train(tokens, self.scale.gradient_checkpointing))
+        how = self.scale.gradient_checkpointing, self.layout.zero == 3
+        return self.size.activations.bytes_to_train(tokens, self._width, *how) / self._fill
 
-    def to_score(self, budget: Budget) -> float:
-        return self._bytes(self.size.activations.to_score(*budget, self._new_tokens))
+    def to_score(self, tokens: int, samples: int) -> float:
+        return self.size.activations.bytes_to_score(tokens, self._width, samples, self._new_tokens) / self._fill
 
-    def training_budget(self, card: int, most: int) -> int:
+    def training_budget(self, card: int, longest: int, most: int) -> int:
+        """The largest, up to `most`, whose packs fit when samples have up to `longest` tokens."""
         room = card - sum(self.resident().values())
-        return _largest(lambda tokens: self.to_train(tokens) <= room, most)
+        return _largest(lambda tokens: self.to_train(largest_pack(tokens, longest)) <= room, most)
 
-    def scoring_budget(self, card: int) -> Budget:
-        """Answers may take half of the room, and the prompts get the rest."""
+    def scoring_budget(self, card: int, longest: int) -> Budget:
+        """Answers may take half of the room that the longest prompt leaves, and prompts get the rest."""
         room, most = card - sum(self.resident().values()), 2 * (self.scale.micro_batch_tokens or MOST_TOKENS)
-        samples = _largest(lambda samples: self.to_score(Budget(0, samples)) <= room / 2, SCORED_AT_ONCE)
-        return Budget(_largest(lambda tokens: self.to_score(Budget(tokens, samples)) <= room, most), samples)
+        half = (room + self.to_score(longest, 0)) / 2
+        samples = _largest(lambda samples: self.to_score(longest, samples) <= half, SCORED_AT_ONCE)
+        tokens = _largest(lambda tokens: self.to_score(largest_pack(tokens, longest), samples) <= room, most)
+        return Budget(tokens, samples)
+
+
+def longest_in(*sets: Sequence[SampleSet]) -> int:
+    return max((shard.longest for some in sets for one in some for shard in one.shards), default=0)
 
 
 def _largest(fits: Callable[[int], bool], most: int) -> int:

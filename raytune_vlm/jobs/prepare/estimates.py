@@ -1,11 +1,13 @@
 """Sizes a run up before it starts: its tokens, memory and cache, and the samples that leak into its scores."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from raytune_vlm import storage
+from raytune_vlm.data.packing import largest_pack
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import Shard, stored_files
 from raytune_vlm.events import Sink, WarningEvent
@@ -17,7 +19,7 @@ from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.summary import leaks
 from raytune_vlm.tasks.protocol import Task, TaskReader
 from raytune_vlm.training.layout import Layout
-from raytune_vlm.training.memory import SCORED_AT_ONCE, Budget, Memory
+from raytune_vlm.training.memory import SCORED_AT_ONCE, Memory, longest_in
 
 
 def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: Sink) -> dict[str, Any]:
@@ -26,13 +28,16 @@ def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: 
     tokens = sum(plan.passes(at) * shard.tokens for at, one in enumerate(plan.sets) for shard in one.shards)
     stamps = storage.stamps(list({file for shard in splits.shards(*SPLITS) for file in stored_files(shard)}))
     encoded = worth_encoding(recipe, task, splits, training_visits(plan, recipe.eval, splits))
+    size = task.footprint()
+    if size and encoded and device == "cpu":  # a GPU's budgets leave room for the tower whether it runs or not
+        size = replace(size, activations=replace(size.activations, tower=None))
     summary = {
         "records": counts,
         "splits": {name: _lengths(splits.shards(name), counts[name]) for name in SPLITS if counts[name]},
         "steps": plan.steps,
         "rejects": list(splits.rejects),
         "tokens": round(tokens),
-        "memory": (size := task.footprint()) and _memory(recipe, layout, size, plan, splits),
+        "memory": size and _memory(recipe, layout, size, plan, splits),
         "cache_bytes": {"shards": sum(n or 0 for n, _ in stamps), "features": feature_bytes(encoded, layout.precision)},
         "overlap": {name: _overlap(task, splits.shards("train"), splits.shards(name)) for name in SPLITS[1:]},
     }
@@ -55,15 +60,15 @@ def _memory(recipe: Recipe, layout: Layout, size: Footprint, plan: Plan, splits:
     scale, gpu = recipe.scale, layout.device == "gpu"
     memory = Memory(size, layout, scale, recipe.eval, recipe.model.quantization, recipe.train, scale.fewest)
     budget = scale.micro_batch_tokens or (0 if gpu else size.cpu_tokens)
-    longest = max(shard.longest for one in plan.sets for shard in one.shards)
+    longest = longest_in(plan.sets)
     step = longest * -(-max(phase.batch_size for phase in plan.phases) // scale.fewest)
-    tokens = max(min(budget, step), longest)
+    tokens = min(largest_pack(budget, longest), step)
     parts = memory.resident() | {"activations": memory.to_train(tokens)}
-    if scored := splits.shards(*SPLITS[not recipe.eval.train_samples :]):
-        longest, shortest = max(shard.longest for shard in scored), min(shard.shortest for shard in scored)
-        samples = 1 if gpu else min(SCORED_AT_ONCE, sum(shard.tokens for shard in scored) // max(shortest, 1))
-        pack = Budget(max(min(2 * budget, samples * longest), longest), samples)
-        if (more := memory.to_score(pack) - parts["activations"]) > 0:  # the two never run at once
+    if names := [name for name in SPLITS[not recipe.eval.train_samples :] if splits.shards(name)]:
+        longest = max(shard.longest for shard in splits.shards(*names))
+        samples = 1 if gpu else min(SCORED_AT_ONCE, max(splits.counts()[name] for name in names))
+        scoring = memory.to_score(min(largest_pack(2 * budget, longest), samples * longest), samples)
+        if (more := scoring - parts["activations"]) > 0:  # the two never run at once
             parts["more for scoring"] = more
     if not gpu:
         from raytune_vlm.training.checkpoints import PIECE_BYTES

@@ -20,6 +20,12 @@ def installed() -> bool:
     return bool(glob.glob("/dev/nvidia[0-9]*")) and not hidden
 
 
+def gpu_has_bf16() -> bool:
+    import torch
+
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def probe() -> Card | UserError:
     """This process's GPU. The error is returned, since Ray would wrap a raised one in its traceback."""
     import torch
@@ -30,7 +36,7 @@ def probe() -> Card | UserError:
         use_gpu(device := torch.device("cuda"))
     except UserError as error:
         return error
-    return Card(card_bytes(device), torch.cuda.is_bf16_supported(including_emulation=False))
+    return Card(card_bytes(device), gpu_has_bf16())
 
 
 def precision(recipe: Recipe, card: Card) -> Precision:

@@ -17,6 +17,7 @@ import psutil
 
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.ray import cards, reaper
+from raytune_vlm.jobs.ray.cards import gpu_has_bf16 as gpu_has_bf16
 from raytune_vlm.jobs.ray.shared_paths import require_shared
 from raytune_vlm.models.settings import Device
 from raytune_vlm.recipe import Recipe
@@ -218,12 +219,6 @@ class Runtime:
             self.start()
             paths = {key: path for key, path in recipe.paths().items() if output or key != "output"}
             require_shared(paths, ("output", "data.cache"), _autoscales())
-
-
-def gpu_has_bf16() -> bool:
-    import torch
-
-    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _shut_down(daemons: set[psutil.Process]) -> None:

@@ -14,7 +14,7 @@ from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.protocol import Step, Task
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer, Tally
-from raytune_vlm.training.memory import Budget, Memory
+from raytune_vlm.training.memory import Budget, Memory, longest_in
 
 
 class _Predictor:
@@ -27,12 +27,12 @@ class _Predictor:
         return {"tally": json.dumps(asdict(self.scorer()(step))), "count": len(step.samples)}
 
 
-def scoring_budget(runtime: Runtime, recipe: Recipe, task: Task) -> Budget:
+def scoring_budget(runtime: Runtime, recipe: Recipe, task: Task, plan: Plan) -> Budget:
     layout = runtime.layout(recipe)
     if layout.device == "cpu" or not (size := task.footprint()):
         return Budget(2 * (recipe.scale.micro_batch_tokens or (1024 if layout.device == "cpu" else 4096)))
     memory = Memory(size, layout, recipe.scale, recipe.eval, recipe.model.quantization)
-    return memory.scoring_budget(runtime.card().memory)
+    return memory.scoring_budget(runtime.card().memory, longest_in(plan.sets))
 
 
 def score(
@@ -40,7 +40,7 @@ def score(
 ) -> Tally:
     runtime.start()
     layout, scoring, tally = runtime.layout(recipe), recipe.eval, Tally()
-    tokens, samples = scoring_budget(runtime, recipe, task)
+    tokens, samples = scoring_budget(runtime, recipe, task, plan)
     maker = StepMaker(task, plan, 0, 1, tokens, training=False, most_samples=samples)
     loaders = recipe.scale.most * (recipe.scale.loaders or 1)
     dataset = make_steps(maker, range(1, plan.steps + 1), loaders, min(plan.steps, 4096))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from raytune_vlm.models import loading, tuning
 from raytune_vlm.models.families import family_of
-from raytune_vlm.models.footprint import Activations, Footprint, count, in_decoder_layer
+from raytune_vlm.models.footprint import Activations, Footprint, cached_in_decoder, count, in_decoder_layer
 from raytune_vlm.models.settings import LoraSettings
 from raytune_vlm.tasks.document.assemble import choose_parts, select_lora, skeleton
 from raytune_vlm.tasks.document.blueprint import Blueprint
@@ -43,6 +43,9 @@ def _activations(plan: Blueprint, llm: Any, label_logits: bool) -> Activations:
         width=sum(stack.tokens * stack.layers * stack.width for stack in stacks) // (tokens * depth),
         in_layer=sum(stack.tokens * stack.layers * stack.in_layer for stack in stacks) // (tokens * depth),
         elsewhere=elsewhere // tokens,
+        passing=max(stack.in_layer for stack in stacks) // 2,
+        cached=2 * config["decoder_layers"] * width + (cached_in_decoder(llm.config) if llm else 0),
+        per_answer=vocabulary,
     )
 
 
