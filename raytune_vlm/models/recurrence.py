@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from raytune_vlm.models.tensors import upload
 
@@ -74,6 +75,10 @@ def _delta_rule(layer: Any, mixed: Any, gates: Any, state: Any, chunk: int | Non
     return rule(*heads, g=decay, beta=beta.to(mixed.dtype), **options)
 
 
+def _scan(layer: Any, chunk: int, mixed: Any, gates: Any, *starts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return _delta_rule(layer, mixed, gates, torch.stack(starts) if starts else None, chunk)
+
+
 def _gather(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """The index one past the last row gives zeros. As a token's gates, those leave the state as it is."""
     return F.pad(rows, (0, 0, 0, 1)).index_select(0, index)
@@ -129,7 +134,9 @@ class Recurrence:
         chains = [(path, start) for path, start in zip(paths, reused, strict=True) if len(path) > start]
         self.convolved = route([(places, taps - 1, len(places)) for places in itertools.starmap(back, chains)])
         stretches = _stretches(chains, prompts, size)
-        self.batches = [list(one) for _, one in itertools.groupby(sorted(stretches, key=_Stretch.batch), _Stretch.batch)]
+        self.batches = [
+            list(one) for _, one in itertools.groupby(sorted(stretches, key=_Stretch.batch), _Stretch.batch)
+        ]
         widths = [max(len(one.places) for one in batch) for batch in self.batches]
         each = list(zip(self.batches, widths, strict=True))
         self.scanned = route([(one.places, one.replayed, width) for batch, width in each for one in batch])
@@ -146,9 +153,10 @@ class Recurrence:
         pieces = (_gather(x, self.scanned[0]).split(self.counts) for x in (mixed, gates))
         for batch, *inputs in zip(self.batches, *pieces, strict=True):
             level, width = batch[0].batch()
-            start = torch.stack([states[one.after] for one in batch]) if level else None
-            own, own_gates = (x.unflatten(0, (len(batch), -1)) for x in inputs)
-            output, last = _delta_rule(layer, own, own_gates, start, min(width, _LARGEST_CHUNK))
+            starts = [states[one.after] for one in batch] if level else []
+            given = layer, min(width, _LARGEST_CHUNK), *(x.unflatten(0, (len(batch), -1)) for x in inputs), *starts
+            # It is cheap to compute again, and would keep dozens of fp32 tensors and a state for every branch.
+            output, last = checkpoint(_scan, *given, use_reentrant=False, preserve_rng_state=False)
             outputs.append(output.flatten(0, 1))
             states.update(zip(batch, last.unbind(), strict=True))
         if self.ends:

@@ -11,6 +11,7 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.models import attention
 from raytune_vlm.models.exporting import ON_CPU
 from raytune_vlm.tasks.steps import StepMaker
+from tests.gui_data import SHORT, steps_of, write_showui
 from tests.harness import fit, on_two_ranks, read_run, ready_for, said
 from tests.models.test_attention import ReferenceKernel
 from tests.oracle import Oracle
@@ -76,6 +77,31 @@ def test_so_does_pan_and_scan(settings):
     assert_one_pass_matches(recipe, oracle, f"model.processor={crops}")
 
 
+def test_a_batch_does_not_get_the_rotary_factors_of_its_longest_sample(settings):
+    def batches(longest):
+        ready = ready_for(settings("stretched")[0], f"chat.max_length={longest}")
+        return StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, 4096, False)(1).batches
+
+    assert [len(batch.members) for batch in batches(200)] == [7]
+    assert [len(batch.members) for batch in batches(201)] == [1] * 7
+
+
+@torch.no_grad()
+def test_linear_attention_generates_from_selected_tokens_what_it_would_compute_again(settings, home):
+    recipe, screens = settings("qwen35")[0], [write_showui(home / "gui-decoders", "validation", 1)]
+    recipe |= {"task": "gui", "data": recipe["data"] | {"train": screens, "validation": screens}}
+    ready = ready_for(
+        recipe | {"gui": {"prompts": SHORT}}, "gui.selection={ratio: 0.5, layers: all, in_evaluation: true}"
+    )
+    lm, (batch,), states = ready.task.load(ON_CPU), steps_of(ready, False, "validation")[0].batches, []
+    lm.decoder.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state[0]))
+    first = lm.generate(lm.prefill(batch, generating=True), 2)[0][0]
+    batch.arrays["ids"][0, at := batch.info["prompt_lengths"][0]] = first
+    lm.prefill(batch)
+    assert len(batch.arrays["kept"]) < len(states[0])
+    torch.testing.assert_close(states[1][0], states[2][at])
+
+
 def test_fused_layers_outlast_a_switch_to_training(settings):
     lm = ready_for(settings("qwen3")[0]).task.load(ON_CPU)
     layer = lm.decoder.layers[0]
@@ -121,18 +147,18 @@ def test_a_run_has_every_fast_path_and_plain_peft_loads_it(settings, plain, kind
 # No weight is small enough to stay whole, and ranks have different numbers of micro-batches.
 SHARDED = ["scale.zero=3", "scale.micro_batch_tokens=100", "fast.features=false"]
 SHARDED += ["scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"]
-JOBS = {kind: (kind, []) for kind in FAMILIES} | {"padded": ("qwen35", SLOW)}
+JOBS = {kind: SLOW if kind == "qwen35text" else [] for kind in FAMILIES}
 
 
 @pytest.fixture(scope="module")
 def two_ranks(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    jobs = [(settings(kind), [*SHARDED, *more, f"output={folder / name}"]) for name, (kind, more) in JOBS.items()]
+    jobs = [(settings(kind), [*SHARDED, *more, f"output={folder / kind}"]) for kind, more in JOBS.items()]
     on_two_ranks(folder, [(recipe, [*short, *more], None) for (recipe, *short), more in jobs])
     return folder
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("kind", JOBS)
 @pytest.mark.xdist_group("two ranks of decoders")
-def test_zero3_on_two_ranks_changes_no_result(two_ranks, plain, name):
-    assert_matches(read_run(two_ranks / name), plain(JOBS[name][0])[1])
+def test_zero3_on_two_ranks_changes_no_result(two_ranks, plain, kind):
+    assert_matches(read_run(two_ranks / kind), plain(kind)[1])
