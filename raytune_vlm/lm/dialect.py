@@ -55,9 +55,9 @@ class Dialect:
         except RecordError:
             return ""
 
-    def _reply(self, answer: Message) -> str:
+    def _reply(self, answer: Message, *between: Message) -> str:
         """What follows the prompt or, where the two disagree, what follows their common beginning."""
-        asked, text = self._render([self.question], True), self._render([self.question, answer])
+        asked, text = self._render([self.question, *between], True), self._render([self.question, *between, answer])
         start = len(os.path.commonprefix([asked, text]))
         return text[min([start, *(one.start() for one in self._special.finditer(text) if one.end() > start)]) :]
 
@@ -111,6 +111,9 @@ class Dialect:
         self.shows_results = self.shows_calls and _OTHER in self._render(
             [self.question, self._call(), self._result()], True
         )
+        lead = self._reply(self.answer, self._call(), self._result()).partition(_SAID)[0] * self.shows_results
+        if self._special.match(lead) and not self.marks.lead and CLOSE not in lead:  # a header that its prompt lacks
+            self.marks = replace(self.marks, lead=lead.strip())
         self.drops_parallel_calls = self.shows_calls and "f_2" not in self._reply(self._call(2))
         self.drops_text_of_calls = self.shows_calls and _SAID not in self._reply(self._call(text=_SAID))
 

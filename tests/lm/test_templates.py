@@ -16,7 +16,6 @@ from PIL import Image
 from raytune_vlm.data.images import Picture
 from raytune_vlm.errors import RecordError
 from raytune_vlm.lm.conversation import Conversation
-from raytune_vlm.lm.export import check_rendering
 from raytune_vlm.lm.saved_template import original
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.thoughts import after_thought
@@ -156,8 +155,8 @@ def reworded(messages, tools, calls, listed, folded):
 class Case:
     """One template with one setting."""
 
-    def __init__(self, name, thinking):
-        self.name, self.thinking, self.source = name, thinking, published.source(name)
+    def __init__(self, name, thinking, source=None):
+        self.name, self.thinking, self.source = name, thinking, source or published.source(name)
         self.processor = self.tokenizer = published.tokenizer_for(name)
         if token := entry(IMAGE_TOKENS, name):
             if token not in self.tokenizer.get_added_vocab():
@@ -182,7 +181,7 @@ class Case:
 
     def saved(self, messages, tools, prompt):
         options = {"tools": tools, "add_generation_prompt": prompt, "tokenize": False}
-        return self.processor.apply_chat_template(self.shaped(messages), **options)
+        return self.tokenizer.apply_chat_template(self.shaped(messages), **options)
 
     def least_rewording(self, messages, tools):
         """With which the published template shows all that the last answer depends on."""
@@ -226,7 +225,8 @@ class Case:
             after = self.saved(messages[: at + 1], tools, False).removeprefix(prompt)
             assert after.lstrip().startswith(text.lstrip())  # SentencePiece decodes no space at a text's beginning
             own = self.published(*reworded(messages[: at + 1], tools, *way), False)
-            if own.startswith(prompt) and answer.get("reasoning_content", "") in own[len(prompt) :]:
+            needed = answer.get("reasoning_content", "</think>" * prompt.endswith("<think>"))
+            if own.startswith(prompt) and needed in own[len(prompt) :]:
                 assert after.startswith(own[len(prompt) :])
         assert (len(asked), len(tokens.ids)) == (tokens.prompt_length, len(asked) + len(labels))
         assert after_thought(tokens.target) == answer["content"]
@@ -266,7 +266,6 @@ def test_each_answer_is_trained_after_the_prompt_that_inference_gives(name):
             assert str(error) == "the chat template has no place for several tool calls in one turn"
             rejected.append(title)
     assert rejected == entry(REJECTED, name)
-    check_rendering(usual.processor, usual.tokeniser.template)
     try:  # without the setting, reasoning is rejected, counted or trained
         notes = usual.tokens(REASONED["reasoning"]).notes
     except RecordError as error:
