@@ -86,7 +86,8 @@ class _Block:
         return map(_by_head, (self.queries.of(q), self.keys.of(k), self.keys.of(v)))
 
     def attend(self, q: Any, k: Any, v: Any, *options: Any) -> torch.Tensor:
-        return _by_token(_attend(*self.inputs(q, k, v), self.mask(), *options))
+        q, k, v = self.inputs(q, k, v)
+        return _by_token(_attend(q, k, v, self.mask(), *options))
 
 
 class _OnCpu(torch.autograd.Function):
@@ -181,10 +182,10 @@ def flash_agrees(device: torch.device, dtype: torch.dtype) -> bool:
         Blocks(tree.paths, tree.reused, device, dtype, True, mutual),
     )
     values = torch.arange(tree.size * 12 * 64, device=device).square().sin().to(dtype).view(1, tree.size, 12, 64)
-    *inputs, slope = values.requires_grad_().transpose(1, 2).split([4, 2, 2, 4], 1)
+    q, k, v, slope = values.requires_grad_().transpose(1, 2).split([4, 2, 2, 4], 1)
     for window in (None, 6):
-        outputs = [layout(*inputs, 0.25, 0.0, window) for layout in layouts]
-        results = [(out, *torch.autograd.grad(out, inputs, slope.detach().transpose(1, 2))) for out in outputs]
+        outputs = [layout(q, k, v, 0.25, 0.0, window) for layout in layouts]
+        results = [(out, *torch.autograd.grad(out, (q, k, v), slope.detach().transpose(1, 2))) for out in outputs]
         if not all((ours - eager).norm() < 0.03 * eager.norm() for ours, eager in zip(*results, strict=True)):
             return False
     return True

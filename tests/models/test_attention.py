@@ -162,7 +162,7 @@ def test_memory_is_linear_in_the_pack(monkeypatch, kind, window):
     saved, peak = memory(kind, branches(32), window)
     alone, alone_peak = memory(kind, [np.zeros(2640, int)], window)
     assert saved <= 1.3 * alone and saved < 1.1 * 4 * 2640 * 4 * (64 if kind == "sdpa" else 256)  # q, k, v and output
-    assert memory(kind, branches(64, 4000), window)[1] < 2.2 * peak
+    assert peak < 1.6 * alone_peak and memory(kind, branches(64, 4000), window)[1] < 2.2 * peak
 
 
 def test_a_prefix_longer_than_the_budget_is_still_shared():

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import get_peft_model_state_dict
 from pytest import approx
 
 from raytune_vlm.data.plan import Plan
@@ -15,6 +15,7 @@ from tests.gui_data import SHORT, steps_of, write_showui
 from tests.harness import fit, on_two_ranks, read_run, ready_for, said
 from tests.models.test_attention import ReferenceKernel
 from tests.oracle import Oracle
+from tests.training.test_guarantees import assert_peft_loads
 
 pytestmark = pytest.mark.slow
 
@@ -132,16 +133,10 @@ def assert_matches(run, oracle):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_run_has_every_fast_path_and_plain_peft_loads_it(settings, plain, kind):
-    (run, oracle), fresh = plain(kind), Oracle(settings(kind)[0])
+    run, oracle = plain(kind)
     assert " off" not in said(run.events) and "not cached" not in said(run.events)
     assert_matches(run, oracle)
-    inputs, trained = fresh.inputs("validation-3"), run.loop.engine.model.net
-    trained.set_attn_implementation("sdpa")
-    expected = trained(**inputs).logits
-    assert not torch.allclose(fresh.model(**inputs).logits, expected, atol=1e-2)
-    fresh.model = PeftModel.from_pretrained(fresh.model, run.folder / "adapter")
-    torch.testing.assert_close(fresh.model(**inputs).logits, expected, atol=1e-5, rtol=1e-4)
-    assert fresh.mean_loss(VALIDATION).item() == approx(run.result["after"]["loss"], abs=1e-5)
+    assert_peft_loads(run, Oracle(settings(kind)[0]))
 
 
 # No weight is small enough to stay whole, and ranks have different numbers of micro-batches.

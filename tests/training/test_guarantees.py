@@ -163,7 +163,10 @@ def test_fewer_samples_than_ranks_with_a_training_tower(two_ranks, recipe_for, k
 @pytest.mark.slow
 def test_plain_peft_loads_the_adapter_and_so_does_a_merge(recipe_for, kind, parts):
     recipe = recipe_for(kind)
-    run, oracle = fit(recipe, f"model.parts={parts}"), Oracle(recipe)
+    assert_peft_loads(fit(recipe, f"model.parts={parts}"), Oracle(recipe))
+
+
+def assert_peft_loads(run, oracle):
     inputs = oracle.inputs("validation-0")
     trained = run.loop.engine.model.net
     trained.set_attn_implementation("sdpa")
