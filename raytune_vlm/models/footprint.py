@@ -27,8 +27,7 @@ class Activations:
     cached: int = 0  # keys and values, over all layers, while answers are generated
     per_answer: int = 0  # for each sample being answered, whatever its length: logits, and recurrent state
     vocabulary: int = 0  # where logits are made a chunk at a time
-    of_weights: int = 0  # for the whole batch: a dequantised weight, or the head's gradient
-    of_layer_weights: int = 0  # for the whole batch, and left by each layer: experts with their LoRA added in
+    of_weights: int = 0  # for the whole batch: a dequantised weight, experts with their LoRA added, the head's gradient
     tower: "Activations | None" = None  # for a token of an image, if the batch encodes it. No layers if it is frozen
 
     def per_token(self, checkpointing: bool, sharded: bool = False) -> int:
@@ -47,15 +46,14 @@ class Activations:
         return 16 * min(tokens * self.vocabulary, max(1 << 25, 256 * self.vocabulary))
 
     def bytes_to_train(self, tokens: int, itemsize: int, checkpointing: bool, sharded: bool = False) -> int:
-        weights = self.of_weights + self.of_layer_weights * (2 + (1 if checkpointing else self.layers))
-        return itemsize * (tokens * self.per_token(checkpointing, sharded) + weights) + self._logit_bytes(tokens)
+        own = tokens * self.per_token(checkpointing, sharded)
+        return itemsize * (own + self.of_weights) + self._logit_bytes(tokens)
 
     def bytes_to_score(self, tokens: int, itemsize: int, samples: int, new_tokens: int) -> int:
         own = tokens * ((self.passing or self.in_layer) + self.elsewhere)
         if new_tokens:
             own += (tokens + samples * new_tokens) * self.cached + samples * self.per_answer
-        weights = self.of_weights + 2 * self.of_layer_weights
-        return itemsize * (max(own, tokens * self._encoding) + weights) + self._logit_bytes(tokens)
+        return itemsize * (max(own, tokens * self._encoding) + self.of_weights) + self._logit_bytes(tokens)
 
 
 @dataclass(frozen=True)
@@ -114,13 +112,13 @@ def _linear_attention(config: Any) -> _Part:
     return _Part(2 * keys + 11 * values, 0, 48 * values, 4 * config.hidden_size + values)
 
 
-def _mlp(config: Any, fusable: bool) -> _Part:
+def _mlp(config: Any, fusable: bool, recomputed: bool) -> _Part:
     width = config.hidden_size
     if chosen := getattr(config, "num_experts_per_tok", None):
         inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
         shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-        kept = chosen * (2 * width + 3 * inner) + 4 * shared + width * bool(shared)
-        return _Part(kept, 0, chosen * (3 * width + 3 * inner), (2 * width + shared) * bool(shared))
+        routed, always = chosen * (2 * width + 3 * inner), 4 * shared + width * bool(shared)
+        return _Part(routed * (not recomputed) + always, 0, routed * (2 + recomputed), (2 * width + shared) * bool(shared))
     inner = getattr(config, "intermediate_size", None) or 4 * width
     return _Part((4 - fusable) * inner, inner * fusable, 3 * inner, 2 * width + inner)
 
@@ -153,7 +151,8 @@ def of_language_model(model: Any, spec: Any) -> Activations:
     linear = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
     fusable = "gate_proj" in names and getattr(config, "hidden_act", None) == "silu"
     norms = (4 if "post_feedforward_layernorm" in names else 2) * width
-    parts = [(layers, _mlp(config, fusable)), (layers - linear, _attention(config, "q_norm" in names, packed))]
+    adapted = any("experts" in target.split(".") for target in spec.lora.targets or ())
+    parts = [(layers, _mlp(config, fusable, adapted)), (layers - linear, _attention(config, "q_norm" in names, packed))]
     parts += [(linear, _linear_attention(config))] if hasattr(config, "linear_num_value_heads") else []
     kept, unfused, _, inputs = (sum(count * part[at] for count, part in parts) // layers for at in range(4))
     kept += norms + 2 * width + int(1.5 * inputs) * bool(spec.lora.dropout)  # dropout copies each linear's input
@@ -165,7 +164,6 @@ def of_language_model(model: Any, spec: Any) -> Activations:
     state = linear and linear * getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_key_head_dim", 0)
     of_weights = 2 * width * getattr(config, "intermediate_size", 4 * width) * bool(spec.model.quantization)
     of_weights += 5 * words * width * (spec.model.parts.get("embeddings", "frozen" if spec.lora.rank else "full") == "full")
-    adapted = any("experts" in target.split(".") for target in spec.lora.targets or ())
     experts = sum(one.numel() for name, one in model.named_parameters() if ".experts." in name) if adapted else 0
     return Activations(
         layers,
@@ -177,7 +175,6 @@ def of_language_model(model: Any, spec: Any) -> Activations:
         cached=cached_in_decoder(config),
         per_answer=words + 4 * state * getattr(config, "linear_value_head_dim", 0),  # fp32, and copied as rows finish
         vocabulary=words * chunked,
-        of_weights=of_weights,
-        of_layer_weights=experts // layers,
+        of_weights=of_weights + 3 * experts // layers,
         tower=_tower(model, spec),
     )

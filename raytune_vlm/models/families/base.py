@@ -18,6 +18,7 @@ class Family:
     pixel_axis = 0  # along which the processor's outputs for several images are joined
     grid_positions = False  # whether an image's tokens form one grid, with three-axis rotary positions
     video_inputs: ClassVar[tuple[str, ...]] = ()  # the processor's names for a clip's `pixel_inputs`
+    host_inputs: ClassVar[tuple[str, ...]] = ()  # sizes that `encode` reads; reading them off a GPU would wait for it
     lone_images_differ = False  # whether the processor gives an image another form when its sample has others
     mutual_images = False  # whether the tokens of an image all see each other
     image_text_merges = False  # whether the text around an image's tokens can merge with its neighbours into one token
@@ -44,6 +45,9 @@ class Family:
     def feature_width(self, config: Mapping[str, Any]) -> int:
         """Numbers kept for each image token."""
         return text_config(config).get("hidden_size", 4096)
+
+    def adapt(self, decoder: Any) -> None:
+        """Ready the decoder for `decoder_inputs`."""
 
     def decoder_inputs(self, ids: Any, image_at: Any, inner: Sequence[Any]) -> dict[str, Any]:
         """What the decoder takes of the features that are beyond the embeddings' width."""

@@ -15,6 +15,7 @@ from raytune_vlm.models.families.llava import LLAVA
 
 class OneVision(Family):
     lone_images_differ = True
+    host_inputs = ("image_sizes", "crops")
 
     def towers_in(self, model: Any) -> Towers:
         return {**self.towers, "projector": (*roots(self.towers["projector"]), "model.image_newline")}

@@ -11,6 +11,26 @@ from raytune_vlm.models.families.base import Family
 class Qwen2VL(Family):
     grid_positions = True
     video_inputs = ("pixel_values_videos", "video_grid_thw")
+    host_inputs = ("image_grid_thw",)
+
+    def _features(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        """With what follows from the grids made on the host, or each block would wait to read their sizes back."""
+        from transformers import vision_utils
+
+        from raytune_vlm.models.tensors import upload
+
+        tower, pixels, grids = model.model.visual, inputs["pixel_values"], inputs["image_grid_thw"].cpu()
+        merge, on_host = tower.spatial_merge_size, {}
+        made = {"position_ids": vision_utils.get_vision_position_ids(grids, merge)}
+        if hasattr(tower, "window_size"):  # Qwen2.5-VL
+            windows = vision_utils.get_vision_window_index(grids, merge, tower.window_size, tower.patch_size)
+            made["window_index"], on_host["cu_window_seqlens"] = windows
+        if hasattr(tower, "num_grid_per_side"):  # Qwen3-VL and later
+            how = tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+            taps = vision_utils.get_vision_interpolation_indices_and_weights(grids, *how)
+            made["interp_indices"], made["interp_weights"] = taps
+        given = {name: upload(tensor.numpy(), pixels.device) for name, tensor in made.items()} | on_host
+        return model.model.get_image_features(pixels, grids, return_dict=True, **given)
 
     def grid(self, pixels: Mapping[str, Any], tokens: int) -> tuple[int, int]:
         _, height, width = (int(side) for side in pixels["image_grid_thw"][0])
@@ -57,9 +77,19 @@ class Qwen3VL(Qwen2VL):
     def feature_width(self, config: Mapping[str, Any]) -> int:
         return super().feature_width(config) * (1 + len(config["vision_config"].get("deepstack_visual_indexes", ())))
 
+    def adapt(self, decoder: Any) -> None:
+        """Let it take places as well as a mask, by which it could index only after waiting for the device."""
+        by_mask = decoder._deepstack_process
+
+        def add(hidden: Any, at: Any, rows: Any) -> Any:
+            if at.ndim > 1:
+                return by_mask(hidden, at, rows)
+            return hidden.flatten(0, 1).index_add(0, at, rows).view_as(hidden)
+
+        decoder._deepstack_process = add
+
     def decoder_inputs(self, ids: Any, image_at: Any, inner: Sequence[Any]) -> dict[str, Any]:
-        places = ids.new_zeros(ids.numel()).bool().index_fill_(0, image_at, True)
-        return {"visual_pos_masks": places.view_as(ids), "deepstack_visual_embeds": inner}
+        return {"visual_pos_masks": image_at, "deepstack_visual_embeds": inner}
 
 
 _MERGER, _INPUTS = "model.visual.merger", ("pixel_values", "image_grid_thw")
