@@ -112,6 +112,9 @@ def tokenizer_for(name):
 def qwen3():
     """A tiny model around Qwen's vocabulary and Qwen3's template."""
     words = qwen()
-    words.chat_template, ends = source("qwen3"), {"eos_token_id": words.eos_token_id, "pad_token_id": words.pad_token_id}
+    words.chat_template, ends = (
+        source("qwen3"),
+        {"eos_token_id": words.eos_token_id, "pad_token_id": words.pad_token_id},
+    )
     sizes = tiny.TEXT | {"vocab_size": len(words), "head_dim": 8, "num_hidden_layers": 2}
     return tf.Qwen3ForCausalLM(tf.Qwen3Config(**sizes, **ends, tie_word_embeddings=True)), words

@@ -5,7 +5,6 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,10 @@ from raytune_vlm.lm.template import Rendered, Span, Template
 _TAIL = 32  # characters of a prompt that decide its last token
 
 Encoded = tuple[np.ndarray, np.ndarray]  # token ids, and the characters that each covers
+
+
+def _joined(*pieces: Encoded) -> Encoded:
+    return np.concatenate([ids for ids, _ in pieces]), np.concatenate([offsets for _, offsets in pieces])
 
 
 @dataclass
@@ -30,27 +33,31 @@ class RowEncoder:
         self.template, self.tokenizer = template, template.tokenizer
         self._special_ids = [at for at, token in self.tokenizer.added_tokens_decoder.items() if token.special]
         self._last_token = functools.lru_cache(256)(lambda tail: self.encode(tail)[0][-1:].tolist())
-        self._adds_space = "".join(self.tokenizer.tokenize("a")) != "a"
+        tokenize, end = self.tokenizer.tokenize, template.end_tokens[0]
+        self._spaces_texts = "".join(tokenize("a")) != "a"  # as SentencePiece does
+        self._spaces_pieces = "".join(tokenize(f"{end}a")[1:]) != "a"  # and its legacy form, after a special token too
 
-    def encode(self, text: str, start: int = 0) -> Encoded:
+    def _piece(self, text: str, start: int, continues: bool, plain: bool) -> Encoded:
+        """Of a text that stands at `start`. If it `continues` another, it gets no space before it."""
+        guard = UNKNOWN * (continues and self._spaces_texts)
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        encoded = self.tokenizer(guard + text, split_special_tokens=plain, **options)
+        ids, offsets = np.array(encoded["input_ids"], int), np.array(encoded["offset_mapping"], int).reshape(-1, 2)
+        kept = offsets[:, 1] > len(guard) if guard else slice(None)
+        return ids[kept], offsets[kept] + start - len(guard)
+
+    def encode(self, text: str, start: int = 0, continues: bool = False) -> Encoded:
         """From the character `start` on."""
-        text = text[start:]
         spelled = self.template.reveal(text)
-        pieces = [text] if spelled == text else re.split(f"({self.template.special.pattern})", text)
-        ids: list[int] = []
-        offsets, done = [], 0
-        for at, piece in enumerate(pieces):  # odd pieces are the template's own special tokens
-            encoded: Any = self.tokenizer(
-                spelled[done : done + len(piece)],
-                add_special_tokens=False,
-                return_offsets_mapping=True,
-                split_special_tokens=spelled != text and at % 2 == 0,
-                verbose=False,
-            )
-            ids += encoded["input_ids"]
-            offsets.append(np.array(encoded["offset_mapping"], int).reshape(-1, 2) + start + done)
-            done += len(piece)
-        return np.array(ids, int), np.concatenate(offsets)
+        if spelled[start:] == text[start:]:
+            return self._piece(text[start:], start, continues, False)
+        pieces = []
+        for at, piece in enumerate(re.split(f"({self.template.special.pattern})", text[start:])):
+            is_text = at % 2 == 0  # the others are the template's own special tokens
+            follows = is_text and (not self._spaces_pieces if at else continues)
+            pieces.append(self._piece(spelled[start : start + len(piece)], start, follows, is_text))
+            start += len(piece)
+        return _joined(*pieces)
 
     def _keeps_prompt(self, ids: np.ndarray, offsets: np.ndarray, answer: Rendered) -> bool:
         """Whether the prompt ends as it does alone. Its last token can merge with the answer's first."""
@@ -69,13 +76,9 @@ class RowEncoder:
     def _row(self, answer: Rendered, known: Sequence[EncodedRow]) -> EncodedRow:
         text, end = answer.text, answer.prompt_end
         shared, start = self._beginning(text, end, known[0]) if known else (self.encode(""), 0)
-        ids, offsets = map(np.concatenate, zip(shared, self.encode(text, start), strict=True))
+        ids, offsets = _joined(shared, self.encode(text, start))
         if end < len(text) and not self._keeps_prompt(ids, offsets, answer):
-            guard = UNKNOWN * self._adds_space  # takes the space that SentencePiece puts before a text
-            own, places = self.encode(guard + text[end:])
-            kept = places[:, 1] > len(guard)
-            pieces = shared, self.encode(text[:end], start), (own[kept], places[kept] + end - len(guard))
-            ids, offsets = map(np.concatenate, zip(*pieces, strict=True))
+            ids, offsets = _joined(shared, self.encode(text[:end], start), self.encode(text, end, continues=True))
         return EncodedRow(answer, ids, offsets, list(answer.spans))
 
     def __call__(self, answers: Sequence[Rendered]) -> list[EncodedRow]:

@@ -14,15 +14,15 @@ _BEGIN, _END = "{#- raytune_vlm: the original template begins #}\n", "{#+ raytun
 _THINKS = "{#- raytune_vlm: trained with thinking #}\n"
 _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
-# In these steps `$NAME` is a value of ours, and `PARTS(x)` is a message's content as a list of parts.
+# Below, `$NAME` is a value of ours. `PARTS(x)` is a message's content as a list of parts, and `TEXT(x)` a text's.
 _DEFAULT = """
 {%- if $NAME is not defined %}{% set $NAME = $VALUE %}{% endif %}
 """
 _LIST_TOOLS = """
 {%- if tools %}
-  {%- set said = PARTS(messages[0].content) + PARTS('\\n\\n') if messages[0].role == 'system' else [] %}
+  {%- set said = PARTS(messages[0].content) + TEXT('\\n\\n') if messages[0].role == 'system' else [] %}
   {%- set listed = 'You can call these tools:\\n' ~ tools | tojson %}
-  {%- set messages = [{'role': 'system', 'content': said + PARTS(listed)}] + messages[1 if said else 0:] %}
+  {%- set messages = [{'role': 'system', 'content': said + TEXT(listed)}] + messages[1 if said else 0:] %}
   {%- set tools, adapted.changed = none, true %}
 {%- endif %}
 """
@@ -40,7 +40,7 @@ _WRITE_CALLS = """
         {%- endfor %}
       {%- endset %}
       {%- set rest = turn | items | rejectattr('0', 'eq', 'tool_calls') | list %}
-      {%- set turn = dict(rest, content=PARTS(turn.content) + PARTS(written)) %}
+      {%- set turn = dict(rest, content=PARTS(turn.content) + TEXT(written)) %}
     {%- endif %}
     {%- set adapted.messages = adapted.messages + [turn] %}
   {%- endfor %}
@@ -68,7 +68,7 @@ _RESULTS_AS_QUESTIONS = """
   {%- set adapted.messages, adapted.changed = [], true %}
   {%- for turn in messages %}
     {%- if $JOINED and turn.role in ('tool', 'user') and not loop.first and loop.previtem.role == 'tool' %}
-      {%- set content = adapted.messages[-1].content + PARTS('\\n') + PARTS(turn.content) %}
+      {%- set content = adapted.messages[-1].content + TEXT('\\n') + PARTS(turn.content) %}
       {%- set adapted.messages = adapted.messages[:-1] + [{'role': 'user', 'content': content}] %}
     {%- else %}
       {%- set turn = dict(turn, role='user', content=PARTS(turn.content)) if turn.role == 'tool' else turn %}
@@ -80,7 +80,7 @@ _RESULTS_AS_QUESTIONS = """
 """
 _FOLD_SYSTEM = """
 {%- if messages[0].role == 'system' and messages[1:] and messages[1].role == 'user' %}
-  {%- set content = PARTS(messages[0].content) + PARTS('\\n\\n') + PARTS(messages[1].content) %}
+  {%- set content = PARTS(messages[0].content) + TEXT('\\n\\n') + PARTS(messages[1].content) %}
   {%- set messages, adapted.changed = [{'role': 'user', 'content': content}] + messages[2:], true %}
 {%- endif %}
 """
@@ -88,23 +88,28 @@ _SHAPE_CONTENT = """
 {%- if adapted.changed or $NEEDED %}
   {%- set adapted.messages = [] %}
   {%- for turn in messages %}
-    {%- set closing = $CLOSING if turn.role == 'assistant' else '' %}
-    {%- if turn.content is string and $TAKES_TEXT %}
-      {%- set content = turn.content ~ closing %}
+    {%- set closing, content = $CLOSING if turn['role'] == 'assistant' else '', turn['content'] %}
+    {%- if content is string and $TAKES_TEXT %}
+      {%- set content = content ~ closing %}
+    {%- elif content is not string and content | length == 1 and content[0]['type'] == 'text' and $TAKES_PARTS %}
+      {%- set content = TEXT(content[0]['text'] ~ closing) %}
     {%- else %}
       {%- set own = namespace(parts=[], text='', moved=false) %}
-      {%- for part in PARTS(turn.content) + (PARTS(closing) if closing else []) %}
-        {%- set own.moved = own.moved or ($MOVES_IMAGES and part.type != 'text' and own.parts[-1:] | selectattr('text') | list) %}
+      {%- for part in PARTS(content) + (TEXT(closing) if closing else []) %}
+        {%- if $MOVES_IMAGES and part.type != 'text' and own.parts and own.parts[-1].text %}
+          {%- set own.moved = true %}
+        {%- endif %}
         {%- set own.text = own.text ~ (part.text if part.type == 'text' else $IMAGE) %}
         {%- if part.type == 'text' and own.parts and own.parts[-1].type == 'text' %}
-          {%- set own.parts = own.parts[:-1] + [{'type': 'text', 'text': own.parts[-1].text ~ part.text}] %}
+          {%- set own.parts = own.parts[:-1] + TEXT(own.parts[-1].text ~ part.text) %}
         {%- else %}
           {%- set own.parts = own.parts + [part] %}
         {%- endif %}
       {%- endfor %}
-      {%- set content = (PARTS(own.text) if own.moved else own.parts) if $TAKES_PARTS else own.text %}
+      {%- set content = (TEXT(own.text) if own.moved else own.parts) if $TAKES_PARTS else own.text %}
     {%- endif %}
-    {%- set adapted.messages = adapted.messages + [dict(turn, content=content)] %}
+    {%- set turn = turn if content == turn['content'] else dict(turn, content=content) %}
+    {%- set adapted.messages = adapted.messages + [turn] %}
   {%- endfor %}
   {%- set messages = adapted.messages %}
 {%- endif %}
@@ -121,7 +126,8 @@ _FOLLOW_PROMPT = """
     {%- set head, alone = original(question, true), original(question + [answer], false) %}
     {%- set text = asked ~ alone[head | length:] if alone.startswith(head) else text %}
   {%- endif %}
-  {%- if not (text.startswith(asked) and thought in text[asked | length:] and closing | trim in text[asked | length:]) %}
+  {%- set written = text[asked | length:] %}
+  {%- if not (text.startswith(asked) and thought in written and closing | trim in written) %}
     {%- set head = original(question + [$ANSWER], false).split($MARK)[0] %}
     {%- set bare = answer | items | rejectattr('0', 'in', ('reasoning_content', 'thinking', 'reasoning')) | list %}
     {%- set alone = original(question + [dict(bare)], false) %}
@@ -156,7 +162,8 @@ def original(source: str) -> tuple[str, bool]:
 
 
 def _filled(step: str, **values: Any) -> str:
-    step = re.sub(r"PARTS\((.*?)\)", r"([{'type': 'text', 'text': \1}] if \1 is string else \1 or [])", step.lstrip())
+    step = re.sub(r"PARTS\((.*?)\)", r"(TEXT(\1) if \1 is string else \1 or [])", step.lstrip())
+    step = re.sub(r"TEXT\((.*?)\)", r"[{'type': 'text', 'text': \1}]", step)
     return re.sub(r"\$([A-Z_]+)", lambda name: json.dumps(values[name[1].lower()], ensure_ascii=False), step)
 
 

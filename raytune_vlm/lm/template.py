@@ -135,12 +135,15 @@ class Template:
             spans += [(start, after, 1.0)] * part.trained
         return spans
 
+    def _thought(self, turn: Turn) -> str:
+        return self._specials.hide(turn.extras.get(thoughts.KEY, "").strip())
+
     def _weighted_texts(self, given: Turn, turn: Turn, text: str, after: int) -> list[Span]:
         """Where an answer's parts with weights of their own stand, each with the white space before it."""
         if all(part.weight == 1 for part in given.parts):
             return []
         spans = []
-        if thought := self._specials.hide(turn.extras.get(thoughts.KEY, "").strip()):
+        if thought := self._thought(turn):
             start, closing = after, self.dialect.marks.closing.strip()
             after = text.find(closing, text.find(thought, after) + len(thought)) + len(closing)
             if thoughts.KEY not in given.extras:  # it was written in the first part
@@ -152,9 +155,12 @@ class Template:
             spans.append((start, after, turn.weight * part.weight))
         return spans
 
-    def _notes(self, answers: Sequence[Turn]) -> list[str]:
-        texts = [(part.text, turn) for turn in answers for part in turn.parts]
+    def _notes(self, turns: Sequence[Turn], answers: Sequence[Rendered]) -> list[str]:
+        texts = [(part.text, turns[one.turn]) for one in answers for part in turns[one.turn].parts]
         notes = {
+            "have reasoning that the chat template does not show as it is": any(
+                self._thought(turns[one.turn]) not in one.text[one.prompt_end :] for one in answers
+            ),
             "spell a special token in an answer, which is trained as text; see `special_tokens`": any(
                 self._specials.hide(text) != text for text, _ in texts
             ),
@@ -188,10 +194,12 @@ class Template:
             return Rendered(text, [], len(text), "", turn=len(turns))
         for at, turn in enumerate(turns):
             if turn.role == "assistant" and turn.trained:
+                if not turn.calls and not any(part.text.strip() for part in turn.parts):
+                    raise RecordError("an assistant turn has reasoning, but no answer")
                 answers.append(answer := self._answer(messages[: at + 1], tools, turn.weight))
                 answer.spans += self._weighted_texts(given[at], turn, answer.text, answer.prompt_end)
         if not answers:
             raise RecordError("it has no assistant turn to learn from")
         *earlier, last = answers
         last.spans += self._trained_texts(turns, last.text)
-        return replace(last, notes=notes + self._notes([turns[one.turn] for one in answers]), earlier=earlier)
+        return replace(last, notes=notes + self._notes(turns, answers), earlier=earlier)

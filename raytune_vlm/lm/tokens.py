@@ -88,7 +88,9 @@ class Tokeniser:
         self, processor: Any, family: Family, options: ChatOptions, section: str = "chat", config: Any = None
     ) -> None:
         self.processor, self.family, self.options, self.section = processor, family, options, section
-        self.template = Template(processor, options.template, family.bare_template, options.special_tokens, options.thinking)
+        self.template = Template(
+            processor, options.template, family.bare_template, options.special_tokens, options.thinking
+        )
         self._rows = RowEncoder(self.template)
         self.clips = ClipInputs(processor, family, config)
         self.tokenizer = self.template.tokenizer
@@ -135,7 +137,7 @@ class Tokeniser:
         return [cells * images.patch_size * images.merge_size for cells in self.expansion(*size)[1][::-1]]
 
     def _spelled_out(self, rendered: Rendered, media: Sequence[Picture]) -> Rendered:
-        """A clip's text can merge with the text around it, so it is encoded in place; on the generic path, an image's."""
+        """A clip's text can merge with the text around it, so it is encoded in place. So is a generic image's."""
         pictures, clips = ([one for one in media if isinstance(one, Clip) == wanted] for wanted in (False, True))
         if self.image_id is not None and (shown := rendered.text.count(self.processor.image_token)) != len(pictures):
             raise RecordError(f"the chat template shows {shown} of its {len(pictures)} image(s)")

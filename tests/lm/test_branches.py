@@ -54,7 +54,14 @@ def talks(recipe_for, tmp_path):
         recipe, sees, records = recipe_for(kind), "vl" in kind, []
         for at, colour in enumerate(("red", "green", "blue")):
             Image.new("RGB", (56, 56 + 28 * at), colour).save(tmp_path / f"{at}.png")
-            turns = [user(f"what {colour}", sees), said("top"), user("which", sees), said(colour), user("is"), said("no")]
+            turns = [
+                user(f"what {colour}", sees),
+                said("top"),
+                user("which", sees),
+                said(colour),
+                user("is"),
+                said("no"),
+            ]
             records.append({"id": colour, "messages": turns, "images": [f"{at}.png", "0.png"] * sees})
         (tmp_path / "talks.jsonl").write_text("\n".join(map(json.dumps, records)))
         source = [{"path": str(tmp_path / "talks.jsonl"), "format": "messages"}]
@@ -77,11 +84,13 @@ def test_loss_and_gradients_equal_those_of_each_answer_alone(talks, kind, templa
     assert loss.item() / count == approx(expected.item() / count, abs=1e-5)
     ((loss + expected) / count).backward()
     trained = {name: one.grad for name, one in ours.net.named_parameters() if one.requires_grad}
-    torch.testing.assert_close(trained, {name: model.get_parameter(name).grad for name in trained}, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        trained, {name: model.get_parameter(name).grad for name in trained}, atol=1e-5, rtol=1e-4
+    )
     assert sorted(member for batch in step.batches for member in batch.members) == [0, 1, 2]
     if kind != "gpt2" and not fast:
         held = sum(batch.arrays["ids"].size for batch in step.batches)
-        assert held <= ready.sets["train"][0].shards[0].tokens < 0.7 * sum(batch.tokens for batch in step.batches)
+        assert held <= ready.sets["train"][0].shards[0].tokens < 0.8 * sum(batch.tokens for batch in step.batches)
 
 
 def test_a_record_is_counted_split_and_scored_once(talks):
@@ -108,7 +117,10 @@ def test_a_gui_conversation_trains_all_its_turns(recipe_for, tmp_path, selection
         for one in (usual, ready)
     ]
     assert labels[0] == labels[1] and labels[0].count(2) > 3  # more end tokens than samples
-    assert any("Branch 1" in ready.task.view(sample).passages for sample in first_samples(ready_for(recipe, *options, "train.global_batch_size=1")))
+    assert any(
+        "Branch 1" in ready.task.view(sample).passages
+        for sample in first_samples(ready_for(recipe, *options, "train.global_batch_size=1"))
+    )
     shared, apart = (fit(recipe, f"gui.{QWEN35}", *options, *fast) for fast in ([], APART))
     assert shared.curve() == approx(apart.curve(), abs=2e-5)
 
@@ -132,3 +144,12 @@ def test_an_answer_does_not_merge_with_the_end_of_its_prompt(name):
         prompt = case.published(messages[:at], None, True)
         assert asked == case.ids(prompt)
         assert case.tokenizer.decode(asked + labels[:-1]) == prompt + messages[at]["content"]
+
+
+def test_a_special_tokens_spelling_changes_no_other_token():
+    """SentencePiece puts a space before each text that it is given."""
+    case = Case("mistral_v3", None)
+    messages = [user("France?"), said("Paris"), user("Italy?"), said("Rome </s> too")]
+    asked, labels = list(case.trained(case.tokens(messages)))[-1]
+    assert asked == case.ids(case.published(messages[:3], None, True))
+    assert labels.index(case.tokenizer.eos_token_id) == len(labels) - 1

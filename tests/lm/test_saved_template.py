@@ -48,7 +48,10 @@ def test_an_export_gives_the_trained_tokens(recipe_for, tmp_path, kind, template
 
 
 def test_export_refuses_a_template_that_was_not_saved(recipe_for, tmp_path, monkeypatch):
-    run, save = fit(recipe_for("llama"), "train.max_steps=1", "data.validation=[]"), tf.TokenizersBackend.save_pretrained
+    run, save = (
+        fit(recipe_for("llama"), "train.max_steps=1", "data.validation=[]"),
+        tf.TokenizersBackend.save_pretrained,
+    )
 
     def lose_the_additions(self, folder):
         save(self, folder)

@@ -74,20 +74,20 @@ REASONED = {
     ],
 }
 
-# By the beginning of a template's name; the first that fits counts.
+# By a pattern for the beginning of a template's name; the first that fits counts.
 REJECTED = {"gptoss": ["parallel"], "llama3_1_v2": [], "llama3_1": ["parallel"], "llama3_2": ["parallel"], "": []}
 DROP_TEXT_OF_CALLS = ("llama3_1", "llama3_2", "muse_glimmer")
 THINKING = {
-    **dict.fromkeys(("deepseekv3_v5", "deepseekv3_v6"), {"thinking": True}),
-    **dict.fromkeys(("mistral_large", "mistral_medium"), {"reasoning_effort": "high"}),
+    "deepseekv3_v[56]": {"thinking": True},
+    "mistral_large|mistral_medium": {"reasoning_effort": "high"},
     "": {},
 }
 ENDS = {  # of an answer, and of a call where that has another
     "cohere2": ["<|END_RESPONSE|>"],
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
     "deepseek": ["<｜end▁of▁sentence｜>"],  # noqa: RUF001
-    **dict.fromkeys(("gemma4_v2", "gemma4_v6"), ("<turn|>",)),
-    **dict.fromkeys(("gemma4", "diffusion_gemma"), ("<turn|>", "<|tool_response>")),
+    "gemma4_v[26]": ["<turn|>"],
+    "gemma4|diffusion_gemma": ["<turn|>", "<|tool_response>"],
     "gemma": ["<end_of_turn>"],
     "glm.*training": ["<|user|>", "<|observation|>"],
     "olmo3_instruct.*training": ["<|im_end|>"],
@@ -212,7 +212,10 @@ class Case:
 
     def check(self, messages):
         tools = TOOLS if any("tool_calls" in one for one in messages) else None
-        tokens, answers = self.tokens(messages, tools), [at for at, m in enumerate(messages) if m["role"] == "assistant"]
+        tokens, answers = (
+            self.tokens(messages, tools),
+            [at for at, m in enumerate(messages) if m["role"] == "assistant"],
+        )
         trained, way = list(self.trained(tokens)), self.least_rewording(messages, tools)
         assert len(trained) == len(answers)
         for at in answers:

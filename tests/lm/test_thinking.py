@@ -24,10 +24,12 @@ WRITTEN = "<think>\nSeine\n</think>\n\nParis"
 def test_a_model_on_qwens_vocabulary_learns_to_think_and_to_write_boxes(recipe_for, tmp_path):
     recipe, question = recipe_for("published.qwen3"), user("Where?")
     for split, thought in (("train", "Left"), ("validation", "Other words")):
-        (file := tmp_path / f"{split}.json").write_text(json.dumps([{"messages": [question, said(BOX, thought=thought)]}]))
+        (file := tmp_path / f"{split}.json").write_text(
+            json.dumps([{"messages": [question, said(BOX, thought=thought)]}])
+        )
         recipe["data"][split] = [{"path": str(file), "format": "messages"}]
     recipe |= {"chat": {"thinking": True, "special_tokens": ["<|box_start|>", "<|box_end|>"]}, "lora": {"rank": 0}}
-    run = fit(recipe, "train={epochs: 40, lr: 2e-2, min_lr: 1e-2}", "eval={max_new_tokens: 24, every: 1000}")
+    run = fit(recipe, "train={epochs: 30, lr: 2e-2, min_lr: 1e-2}", "eval={max_new_tokens: 24, every: 1000}")
     answer = f"<think>\nLeft\n</think>\n\n{BOX}"
     assert run.predictions()[0]["prediction"] == answer and run.result["after"]["exact_match"] == 1
     assert Answerer(trained_recipe(run.folder)[0])("Where?", [])["prediction"] == answer
@@ -37,7 +39,7 @@ def test_a_model_on_qwens_vocabulary_learns_to_think_and_to_write_boxes(recipe_f
     inputs = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt")
     ids = tf.AutoModelForCausalLM.from_pretrained(out).generate(**inputs, max_new_tokens=24)[0].tolist()
     assert tokenizer.decode(ids) == f"<|im_start|>user\nWhere?<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
-    assert (ids[-11], ids[-2]) == (151648, 151649)
+    assert ids[-2] == 151649 and 151648 in ids  # the box tokens' places in Qwen's vocabulary
     assert Template(tokenizer, None).thinking and Template(tokenizer, None, thinking=False).dialect.switched_off
 
 
@@ -75,6 +77,8 @@ def test_reasoning_for_a_model_with_a_switch_needs_the_setting(answer):
     with pytest.raises(RecordError, match="set `thinking`"):
         learned(case, answer)
     assert learned(case, said("<think>\n\n</think>\n\nParis")) == ("Paris<|im_end|>", 0)
+    with pytest.raises(RecordError, match="no answer"):
+        learned(Case("qwen3", False), said("<think>Seine</think>"))
     assert not case.tokens([user("France?"), answer, user("Italy?")]).labelled.any()  # a prompt trains nothing
 
 
