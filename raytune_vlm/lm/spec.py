@@ -1,5 +1,6 @@
 """A language model before its weights load: its files, family and tokeniser. Loader processes need no torch for it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,15 @@ from raytune_vlm.data.batches import Arrays, Batch, Sample
 from raytune_vlm.data.images import decode
 from raytune_vlm.data.video import as_clip
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.collate import Collator
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
-from raytune_vlm.models.decoders import why_not_packable
+from raytune_vlm.models import decoders, experts
 from raytune_vlm.models.families import family_of
-from raytune_vlm.models.families.generic import Generic
+from raytune_vlm.models.families.generic import GENERIC, Generic
 from raytune_vlm.models.files import check_base, earlier_weights, find_model
-from raytune_vlm.models.footprint import Activations, in_decoder_layer
+from raytune_vlm.models.footprint import Activations, of_language_model
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint
 
@@ -30,14 +32,29 @@ class ModelSpec:
         self.model, self.lora, self.fast, self.options, self.section = model, lora, fast, options, section
         self.files, self.adapter = find_model(model), earlier_weights(model)[0]
         self.family, self._notes = family_of(self.files.config), check_base(self.adapter, self.files)
-        self.why_not_packed = why_not_packable(self.files.config, options.max_length, model.trust_remote_code)
-        if self.why_not_packed and self.family.towers:
+        self._take_path(decoders.why_not_packable(self.files.config, options.max_length, model.trust_remote_code))
+
+    def _take_path(self, why_not_packed: str | None) -> None:
+        self.why_not_packed = why_not_packed
+        if why_not_packed and self.family.towers:
             self.family = Generic(towers=self.family.towers, bare_template=self.family.bare_template)
-        self.key = self.tokens_key(options.for_shards())
+        # The generic path keeps an image's own ids in the shards, so a model that left it has other shards and runs.
+        fast = self.family.towers and not why_not_packed
+        left = fast and decoders.left_generic_path(self.files.config, self.options.max_length)
+        self.path_key = ["numbered images"] if left else []
+        self.key = self.tokens_key(self.options.for_shards())
+
+    def as_first_released(self) -> "ModelSpec":
+        """For a run that began before its model had fast paths: it resumes on the same shards, in the same order."""
+        earlier = copy.copy(self)
+        if self.path_key:
+            earlier.family = self.family if decoders.first_release_knew(self.files.config) else GENERIC
+            earlier._take_path("this run began without them; a new run has them")
+        return earlier
 
     def tokens_key(self, options: dict[str, Any]) -> str:
         remote = ["remote code"] * self.model.trust_remote_code
-        return fingerprint(_TOKENS_VERSION, self.files.text_key, self.model.processor, options, *remote)
+        return fingerprint(_TOKENS_VERSION, self.files.text_key, self.model.processor, options, *remote, *self.path_key)
 
     @property
     def tokeniser(self) -> Tokeniser:
@@ -58,6 +75,7 @@ class ModelSpec:
             raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
         moved = bool(self.adapter) and self.files.name != model.name
         notes = self._notes + [f"The adapter goes on {self.files.name}, which it was trained over."] * moved
+        notes += experts.notes(self.files.config, model, lora, packed=not reason)
         chooses = model.parts or model.freeze_layers or lora.targets or lora.regex or lora.exclude
         if chooses or reason or self.adapter:  # worth the seconds that importing the model's code takes
             from raytune_vlm.models import saving, tuning
@@ -67,7 +85,7 @@ class ModelSpec:
                 tuning.apply(skeleton, selection, lora)
                 saving.match_adapter(self.adapter, skeleton, lora)
         off = "Cached image features, packing" if self.family.generic else "Packing"
-        return notes + [f"{off}, shared prefixes and label-only logits are off: {reason}."] * bool(reason)
+        return notes + [f"{off} and shared prefixes are off: {reason}."] * bool(reason)
 
     def skeleton(self) -> tuple[Any, Any]:
         """The model without weights, and which of its modules are to train."""
@@ -77,9 +95,7 @@ class ModelSpec:
         return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
 
     def activations(self, model: Any) -> Activations:
-        config = model.config.get_text_config()
-        logits = 6 * config.vocab_size if self.why_not_packed or not self.fast.label_logits else 0
-        return Activations(config.num_hidden_layers, config.hidden_size, in_decoder_layer(config), logits)
+        return of_language_model(model, self)
 
     def pixels(self, image: bytes) -> Arrays:
         clip = as_clip(image)
@@ -87,15 +103,10 @@ class ModelSpec:
 
     def collate(self, samples: Sequence[Sample], budget: int, padded: bool = False) -> list[Batch]:
         """Of rows with `Tokens.columns`. They are padded where they cannot be packed."""
+        budget = 1 if decoders.why_alone(self.files.config, self.options.max_length) else budget
         share, mix = self.fast.shared_prefix, self.fast.packing
         collator = Collator(self.family, self.pixels, share, mix, padded or bool(self.why_not_packed))
+        if self.family.lone_images_differ:
+            return image_forms.collate(collator, samples, budget)
         generic = self.tokeniser.generic if self.family.generic else None  # other families need no processor here
-        if generic is None:
-            return collator(samples, budget)
-        batches = collator(samples, 1)
-        for batch in batches:  # one sample each: only the model's family knows how to pad its images
-            sample = samples[batch.members[0]]
-            images = [decode(sample.image(key)) for key in sample.row["images"]]
-            batch.arrays |= generic.inputs(batch.arrays["ids"][0], images)
-            batch.encodes = bool(images)
-        return batches
+        return generic.collate(collator, samples, budget) if generic else collator(samples, budget)

@@ -15,6 +15,7 @@ from raytune_vlm.data.fields import check_characters
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.video import Clip
 from raytune_vlm.errors import RecordError
+from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.branches import BRANCH
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Video
 from raytune_vlm.lm.processor_inputs import ProcessorInputs
@@ -100,13 +101,15 @@ class Tokeniser:
         self.image_id = self.tokenizer.convert_tokens_to_ids(token) if token else None
         self.expansion = functools.lru_cache(4096)(self._expand)
         self.generic = ProcessorInputs(processor) if family.generic else None
-        self._spellings = functools.lru_cache(4096)(self.generic.spellings) if self.generic else None
+        spelled = family.generic or family.image_text_merges
+        self._spellings = functools.lru_cache(4096)(ProcessorInputs(processor).spellings) if spelled else None
         bos = self.tokenizer.bos_token_id
         self._bos = bos if family.bare_template and self.tokenizer("")["input_ids"][:1] == [bos] else None
 
     def pixels(self, image: PIL.Image.Image) -> dict[str, np.ndarray]:
         made = self.processor(text=self.template.image_token, images=[image], return_tensors="pt")
-        return {name: made[name].numpy() for name in self.family.pixel_inputs}
+        other = image_forms.pixels_among_others(self.processor, image) if self.family.lone_images_differ else {}
+        return {name: made[name].numpy() for name in self.family.pixel_inputs} | other
 
     def text(self, ids: Sequence[int], cut_off: bool = False) -> str:
         """An answer, with no special tokens but those that the recipe keeps and those that mark its calls."""
@@ -170,6 +173,9 @@ class Tokeniser:
         weights[0] = 0
         clips = {at: self.clips.spelling(one)[1] for at, one in enumerate(media) if isinstance(one, Clip)}
         ids, widths, grids = self._with_media(ids, () if self._spellings else media, clips)
+        if self._spellings and not self.generic:
+            spellings = self._spellings(tuple((one.width, one.height) for one in media))
+            ids, grids = self.family.number_images(self.processor, ids, spellings)
         weights, prompt_length = np.repeat(weights, widths), int(widths[offsets[:, 1] <= rendered.prompt_end].sum())
         if rendered.spans and not weights.any():
             raise RecordError("it has no token to learn from")
@@ -189,6 +195,8 @@ class Tokeniser:
                 ids[slots[: token_count(grid)]], slots = -at - 1, slots[token_count(grid) :]
             else:
                 expansion, grid = self.expansion(one.width, one.height)
+                if self.family.lone_images_differ:
+                    expansion, grid = image_forms.expansion(self.processor, expansion, len(media))
                 expansions[slots[0]] = np.where(expansion == self.image_id, -at - 1, expansion)
                 widths[slots[0]], slots = len(expansion), slots[1:]
             grids.append(grid)

@@ -1,11 +1,13 @@
 """Sizes a run up before it starts: its tokens, memory and cache, and the samples that leak into its scores."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from raytune_vlm import storage
+from raytune_vlm.data.packing import largest_pack
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import Shard, stored_files
 from raytune_vlm.events import Sink, WarningEvent
@@ -17,9 +19,7 @@ from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.summary import leaks
 from raytune_vlm.tasks.protocol import Task, TaskReader
 from raytune_vlm.training.layout import Layout
-
-_PROCESS_BYTES = 1.0e9  # a worker's libraries, or on a GPU the CUDA context and its work space
-_QUANTISED_BYTES = {"nf4": 0.55, "int8": 1.0}  # a weight, with its share of the scales
+from raytune_vlm.training.memory import SCORED_AT_ONCE, Memory, longest_in
 
 
 def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: Sink) -> dict[str, Any]:
@@ -28,13 +28,16 @@ def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: 
     tokens = sum(plan.passes(at) * shard.tokens for at, one in enumerate(plan.sets) for shard in one.shards)
     stamps = storage.stamps(list({file for shard in splits.shards(*SPLITS) for file in stored_files(shard)}))
     encoded = worth_encoding(recipe, task, splits, training_visits(plan, recipe.eval, splits))
+    size = task.footprint()
+    if size and encoded and device == "cpu":  # a GPU's budgets leave room for the tower whether it runs or not
+        size = replace(size, activations=replace(size.activations, tower=None))
     summary = {
         "records": counts,
         "splits": {name: _lengths(splits.shards(name), counts[name]) for name in SPLITS if counts[name]},
         "steps": plan.steps,
         "rejects": list(splits.rejects),
         "tokens": round(tokens),
-        "memory": (size := task.footprint()) and _memory(recipe, layout, size, plan),
+        "memory": size and _memory(recipe, layout, size, plan, splits),
         "cache_bytes": {"shards": sum(n or 0 for n, _ in stamps), "features": feature_bytes(encoded, layout.precision)},
         "overlap": {name: _overlap(task, splits.shards("train"), splits.shards(name)) for name in SPLITS[1:]},
     }
@@ -49,29 +52,24 @@ def _lengths(shards: Sequence[Shard], count: int) -> dict[str, int]:
     return {"samples": count, "shortest": shortest, "mean": mean, "longest": longest}
 
 
-def _memory(recipe: Recipe, layout: Layout, size: Footprint, plan: Plan) -> dict[str, Any]:
-    """On the device of one of the fewest workers that the recipe allows."""
-    scale = recipe.scale
-    width, gpu = 4 if layout.precision == "fp32" else 2, layout.device == "gpu"
+def _memory(recipe: Recipe, layout: Layout, size: Footprint, plan: Plan, splits: Splits) -> dict[str, Any]:
+    """On the device of one of the fewest workers that the recipe allows.
 
-    def share(stage: int, offloaded: bool) -> float:
-        return 0 if gpu and offloaded else 1 / scale.fewest if layout.zero >= stage else 1
-
-    weights: float = (size.frozen + size.trainable - size.quantised) * width
-    weights += size.quantised * _QUANTISED_BYTES.get(recipe.model.quantization or "", width)
-    state = 2 if recipe.train.optimizer == "adamw_8bit" else 8  # Adam's two moments
-    state += 4 * bool(width == 2 or layout.zero) + 4 * bool(recipe.train.ema)  # fp32 masters, and their average
-    training = state * share(1, scale.offload_optimizer) + width * share(2, scale.offload_optimizer)
-    # A GPU's micro-batch is sized to fill it, so what matters there is the least that has to fit.
-    longest = max(shard.longest for one in plan.sets for shard in one.shards)
+    A GPU's batches are sized to fill it, so what matters there is the least that has to fit: the longest sample.
+    """
+    scale, gpu = recipe.scale, layout.device == "gpu"
+    memory = Memory(size, layout, scale, recipe.eval, recipe.model.quantization, recipe.train, scale.fewest)
+    budget = scale.micro_batch_tokens or (0 if gpu else size.cpu_tokens)
+    longest = longest_in(plan.sets)
     step = longest * -(-max(phase.batch_size for phase in plan.phases) // scale.fewest)
-    tokens = max(min(scale.micro_batch_tokens or (0 if gpu else size.cpu_tokens), step), longest)
-    parts = {
-        "weights": weights * share(3, scale.offload_parameters),
-        "gradients and optimizer": size.trainable * training,
-        "activations": tokens * size.activations.per_token(scale.gradient_checkpointing) * width,
-        "overhead": _PROCESS_BYTES,
-    }
+    tokens = min(largest_pack(budget, longest), step)
+    parts = memory.resident() | {"activations": memory.to_train(tokens)}
+    if names := [name for name in SPLITS[not recipe.eval.train_samples :] if splits.shards(name)]:
+        longest = max(shard.longest for shard in splits.shards(*names))
+        samples = 1 if gpu else min(SCORED_AT_ONCE, max(splits.counts()[name] for name in names))
+        scoring = memory.to_score(min(largest_pack(2 * budget, longest), samples * longest), samples)
+        if (more := scoring - parts["activations"]) > 0:  # the two never run at once
+            parts["more for scoring"] = more
     if not gpu:
         from raytune_vlm.training.checkpoints import PIECE_BYTES
 
