@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-fast test-cluster test-gpu lint check-manifests benchmark
+.PHONY: install demo test test-fast test-cluster test-gpu gpu lint check-manifests benchmark
 
 install: $(READY)
 
@@ -26,6 +26,10 @@ test-cluster: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+
+# With the PyTorch, transformers and PEFT that the machine already has.
+gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,11 +5,12 @@ alone, without any weight, is computed on the CPU as well. It cannot see inside 
 """
 
 import functools
+import gc
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +21,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from benchmarks.gpu.speed import Clock
 from raytune_vlm.models import attention
 
 aten, DEVICE = torch.ops.aten, torch.device("meta")
@@ -108,7 +110,7 @@ class Trace(TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
         described = _mapped(lambda one: (one.shape, one.stride(), one.dtype), [args, *kwargs.values()])
-        if (key := (op, repr(described), *kwargs)) in self._results:
+        if (key := (op, described, *map(type, args), *kwargs)) in self._results:
             known = self._results[key]
             return args[0] if known is None else _mapped(lambda one: one.empty(device=DEVICE), known, _Shape)
         result = op(*args, **kwargs)
@@ -187,6 +189,8 @@ class Trace(TorchDispatchMode):
         elif packet is aten._grouped_mm:
             operands = args[:2]
             flops = 2 * args[0].numel() * args[1].shape[-1]
+        elif packet in (aten.mm, aten.addmm, aten.bmm):  # as the registry counts them, but sooner
+            operands, flops = args, 2 * result.numel() * args[-1].shape[-2]
         elif packet in flop_registry:
             operands, flops = _tensors(args), flop_registry[packet](*args, **kwargs, out_val=result)
         else:
@@ -265,6 +269,7 @@ def traced(card: float = 85e9) -> Iterator[Trace]:
         (F, "scaled_dot_product_attention", _attention),
         (F, "rms_norm", rms_norm),
         (torch.Tensor, "pin_memory", lambda tensor: trace.pin(tensor)),
+        (torch, "autocast", lambda *_, **__: nullcontext()),  # only ever switched off, and the meta device has none
         *((torch, name, functools.partial(_from_python, getattr(torch, name))) for name in ("tensor", "as_tensor")),
         (transformers.AutoModelForCausalLM, "from_pretrained", classmethod(without_weights)),
         (transformers.AutoModelForImageTextToText, "from_pretrained", classmethod(without_weights)),
@@ -275,3 +280,22 @@ def traced(card: float = 85e9) -> Iterator[Trace]:
         for owner, name, value in replaced:
             stack.enter_context(patch.object(owner, name, value))
         yield stack.enter_context(trace)
+
+
+class FlopCounter(Clock):
+    """Measures a trace as a clock would a GPU."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(DEVICE, "bf16")
+        self.trace = trace
+
+    def cost(self, action: Callable[[], Any]) -> float:
+        before = self.trace.flops.total()
+        action()
+        return self.trace.flops.total() - before
+
+    def peak_gb(self) -> float:
+        peak = self.trace.peak / 1e9
+        gc.collect()
+        self.trace.reset()
+        return peak
