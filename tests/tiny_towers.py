@@ -31,13 +31,15 @@ def balanced():
 
 
 def internvl():
+    """Its rotary scaling begins only past any sample's length."""
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     names = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     names["video_token"] = "<video>"
     words = tokenizer(*names.values(), extra_special_tokens=names)
     images, videos = tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=4), tf.InternVLVideoProcessor()
     processor = tf.InternVLProcessor(images, words, videos, 4, CHATML.replace("IMAGE", "<IMG_CONTEXT>\n"))
     config = tf.InternVLConfig(
-        text_config={"model_type": "qwen2", **TEXT, **ENDS},
+        text_config={"model_type": "qwen2", **TEXT, **ENDS, "rope_parameters": rope},
         vision_config={**CLIP, "num_hidden_layers": 2, "initializer_range": 0.1},
         image_token_id=5,
         image_seq_length=4,

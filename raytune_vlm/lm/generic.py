@@ -42,7 +42,7 @@ class GenericModel(LanguageModel):
 
     @contextmanager
     def _head_only_at(self, places: torch.Tensor, shape: torch.Size) -> Iterator[list[bool]]:
-        """The forward pass still caps or scales the logits. `logits_to_keep` itself would keep the same in every row."""
+        """The forward pass still caps or scales the logits. `logits_to_keep` would keep the same in every row."""
         narrowed: list[bool] = []
 
         def narrow(module: Any, given: tuple[Any, ...]) -> Any:

@@ -27,7 +27,9 @@ class ProcessorInputs:
         texts = [end + "".join(self.processor.image_token + end for _ in own) for own in images]
         given: dict[str, Any] = {"images": [list(own) for own in images]} if images[0] else {}
         given |= {"padding": True, "padding_side": "right"} if len(images) > 1 else {}
-        made = self.processor(text=texts if len(texts) > 1 else texts[0], **given, add_special_tokens=False, return_tensors="pt")
+        made = self.processor(
+            text=texts if len(texts) > 1 else texts[0], **given, add_special_tokens=False, return_tensors="pt"
+        )
         return {name: value.numpy() for name, value in made.items()}
 
     def spellings(self, sizes: tuple[tuple[int, int], ...]) -> list[str]:
@@ -76,7 +78,9 @@ class ProcessorInputs:
                 try:
                     arrays = batch.arrays | self.inputs(batch.arrays["ids"], images, prefixes)
                     made.append(replace(batch, arrays=arrays, encodes=bool(images[0])))
-                except Exception:  # a processor may take one text only, or have no padding. Any other fault recurs below
+                except (
+                    Exception
+                ):  # a processor may take one text only, or have no padding. Any other fault recurs below
                     if len(rows) == 1:
                         raise
                     made += batches(batch.members, 1)

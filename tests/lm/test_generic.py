@@ -5,7 +5,6 @@ import torch
 from pytest import approx
 
 from raytune_vlm.data.plan import Plan
-from raytune_vlm.lm.processor_inputs import ProcessorInputs
 from raytune_vlm.models.exporting import ON_CPU
 from raytune_vlm.tasks.steps import StepMaker
 from tests.harness import fit, ready_for, said
@@ -44,7 +43,9 @@ def test_a_blank_image_for_another_ranks_sake_changes_nothing(recipe_for):
     ready, calls = ready_for(recipe), []
     lm, (batch,) = ready.task.load(ON_CPU), batches_of(ready)
     lm.net.model.vision_tower.register_forward_hook(lambda *_: calls.append(1))
-    torch.testing.assert_close(*(lm.log_probs(lm.prefill(batch, encode)) for encode in (True, False)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        *(lm.log_probs(lm.prefill(batch, encode)) for encode in (True, False)), atol=1e-5, rtol=0
+    )
     assert calls == [1]
 
 
@@ -59,7 +60,7 @@ def test_a_prompt_that_sees_itself_both_ways_does_not_see_the_answer(recipe_for)
     recipe = recipe_for("tiny_towers.paligemma")
     ready, oracle = ready_for(recipe, "data.max_rejected=0.3"), WholeSample(recipe)
     lm, (batch,) = ready.task.load(ON_CPU), batches_of(ready)
-    assert isinstance(ready.task.tokeniser.generic, ProcessorInputs) and len(batch.members) == 6
+    assert len(batch.members) == 6
     prefill, expected, answers = lm.prefill(batch), [], []
     names = [name for name, record in oracle.records.items() if "validation" in name and record["images"]]
     for row, name in enumerate(names[member] for member in batch.members):

@@ -39,7 +39,9 @@ def repository(tmp_path, monkeypatch):
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            listed = [{"type": "file", "path": name, "size": len(text), "oid": "0"} for name, text in state.files.items()]
+            listed = [
+                {"type": "file", "path": name, "size": len(text), "oid": "0"} for name, text in state.files.items()
+            ]
             about = json.dumps(listed if "/tree/" in self.path else {"id": "org/model", "sha": COMMIT})
             is_file = "/resolve/" in self.path
             body = (state.files[self.path.rpartition("/")[2]] if is_file else about).encode()

@@ -124,7 +124,10 @@ def test_experts_and_routers_get_lora_only_by_name(task, choice, linears, routed
 
 @pytest.mark.parametrize(
     ("choice", "reason"),
-    [("{targets: [q_proj, gate_up_proj]}", "`experts` names them"), ("{targets: [experts], dropout: 0.1}", "must be 0")],
+    [
+        ("{targets: [q_proj, gate_up_proj]}", "`experts` names them"),
+        ("{targets: [experts], dropout: 0.1}", "must be 0"),
+    ],
 )
 def test_lora_that_experts_cannot_take_is_refused(task, choice, reason):
     with pytest.raises(UserError, match=reason):
@@ -139,12 +142,16 @@ def test_lora_on_experts_keeps_no_copy_of_them_for_the_backward_pass(task):
 
 
 def test_a_recipe_is_told_what_it_leaves_out_of_the_experts(task, model, tmp_path):
-    assert task("qwen3moe").check() == ["The routed experts stay frozen; to give them LoRA, add `experts` to lora.targets."]
+    assert task("qwen3moe").check() == [
+        "The routed experts stay frozen; to give them LoRA, add `experts` to lora.targets."
+    ]
     assert task("qwen3moe", "lora.targets=[experts]").check() == task("qwen3moe", "lora.rank=0").check() == []
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
-    changes = {"output_router_logits": True, "rope_parameters": rope}
+    changes = {"output_router_logits": True, "rope_parameters": rope, "max_position_embeddings": 64}
     unpacked = edited(model("tiny_towers.qwen3moe"), tmp_path / "generic", "config.json", **changes)
-    assert "auxiliary loss, which the generic path omits" in " ".join(task("qwen3moe", f"model.name={unpacked}").check())
+    assert "auxiliary loss, which the generic path omits" in " ".join(
+        task("qwen3moe", f"model.name={unpacked}").check()
+    )
 
 
 @pytest.mark.slow

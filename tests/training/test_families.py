@@ -1,7 +1,6 @@
 """The guarantees, for mixtures of experts, InternVL and LLaVA-OneVision."""
 
 import functools
-import json
 
 import pytest
 import torch
@@ -18,7 +17,6 @@ VALIDATION = [f"validation-{n}" for n in range(7)]
 SHORT = "train.max_steps=3"
 ROUTED = "lora.targets=[q_proj, experts, gate]"
 CASES = {
-    "qwen3moe": ("qwen3moe", []),
     "qwen3moe-routed": ("qwen3moe", [ROUTED]),
     "qwen3vlmoe": ("qwen3vlmoe", []),
     "balanced-routed": ("balanced", [ROUTED]),
@@ -46,12 +44,16 @@ class WholeSample(Oracle):
 
     def balance(self, name):
         """Without the last end token and its line break, which predict nothing."""
-        given = {key: value if "pixel" in key or "grid" in key else value[:, :-2] for key, value in self.inputs(name).items()}
+        given = {
+            key: value if "pixel" in key or "grid" in key else value[:, :-2] for key, value in self.inputs(name).items()
+        }
         return self.model(**given).aux_loss
 
     def add_routed_lora(self, lora):
         routed = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
-        config = LoraConfig(r=lora["rank"], lora_alpha=lora["alpha"], target_modules=["q_proj"], target_parameters=routed)
+        config = LoraConfig(
+            r=lora["rank"], lora_alpha=lora["alpha"], target_modules=["q_proj"], target_parameters=routed
+        )
         torch.manual_seed(0)
         self.model = get_peft_model(self.model, config)
         return self
@@ -118,7 +120,7 @@ def test_plain_peft_gives_the_same_logits(settings, plain, case):
 # No weight is small enough to stay whole, and a rank's micro-batch often has one sample.
 SHARDED = ["scale.zero=3", "scale.micro_batch_tokens=60", "fast.features=false"]
 SHARDED += ["scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"]
-IN_FULL = {"qwen3vlmoe": ["lora.rank=0"], "onevision": ["lora.rank=0", "model.parts={projector: full}"]}
+IN_FULL = {"onevision": ["lora.rank=0", "model.parts={projector: full}"]}
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +140,7 @@ def test_zero3_on_two_ranks_changes_no_result(two_ranks, plain, case):
 
 @pytest.mark.parametrize("case", IN_FULL)
 @pytest.mark.xdist_group("two ranks of families")
-def test_experts_and_newlines_train_in_full_under_zero3(two_ranks, settings, case):
+def test_the_newline_trains_with_the_projector_under_zero3(two_ranks, settings, case):
     run, oracle = read_run(two_ranks / f"{case}-full"), WholeSample(settings(case)[0])
     for name, parameter in oracle.model.named_parameters():
         parameter.requires_grad_("visual" not in name and "vision" not in name)

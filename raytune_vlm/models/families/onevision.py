@@ -33,7 +33,9 @@ class OneVision(Family):
         model.model.forward = functools.partial(_encode, model.model)
         try:
             crops = inputs["crops"].tolist() if "crops" in inputs else [inputs["pixel_values"].shape[1]]
-            features, lengths = model.model(inputs["pixel_values"].flatten(0, -4), inputs["image_sizes"].tolist(), crops)
+            features, lengths = model.model(
+                inputs["pixel_values"].flatten(0, -4), inputs["image_sizes"].tolist(), crops
+            )
             return list(features.split(lengths))
         finally:
             del model.model.forward
@@ -45,7 +47,9 @@ def _encode(model: Any, pixels: Any, sizes: list[list[int]], crops: list[int]) -
 
     squares = model.get_image_features(pixels, [None] * len(pixels), batch_num_images=[2] * len(pixels)).pooler_output
     without_newlines = torch.stack(squares)[:, :-1].split(crops)
-    images, _ = model.pack_image_features(without_newlines, sizes, model.image_newline, model.config.vision_aspect_ratio)
+    images, _ = model.pack_image_features(
+        without_newlines, sizes, model.image_newline, model.config.vision_aspect_ratio
+    )
     return torch.cat(images), [len(one) for one in images]  # under ZeRO-3, every rank must return as many tensors
 
 
