@@ -14,7 +14,8 @@ class Balance:
     """transformers' load-balancing loss, taken of each sample alone, so that it does not depend on the packing."""
 
     def __init__(self, decoder: Any) -> None:
-        self._chosen, self._logits = decoder.config.num_experts_per_tok, []
+        self._chosen = decoder.config.num_experts_per_tok
+        self._logits: list[torch.Tensor] = []
         decoder.register_forward_hook(self._keep)
 
     def _keep(self, decoder: Any, inputs: Any, output: Any) -> None:
