@@ -56,6 +56,7 @@ class Tokens:
     weights: list[float] | None = None  # of the labelled tokens, where they are not all 1
     notes: Sequence[str] = ()
     turn: int = 0  # how many turns come before its last answer
+    media: int = 0  # how many images and clips it shows; on the generic path they have no grids
     branches: Sequence["Tokens"] = ()  # earlier answers whose prompts or words differ from the history in `ids`
 
     def columns(self) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class Tokens:
     def _stored(self, branch: "Tokens") -> dict[str, Any]:
         reused = self._reused(branch)
         own = {"reused": reused, "tokens": branch.ids[reused:].tolist(), "labelled": branch.labelled[reused:].tolist()}
-        return own | {"prompt_length": branch.prompt_length, "weights": branch.weights, "media": len(branch.grids)}
+        return own | {"prompt_length": branch.prompt_length, "weights": branch.weights, "media": branch.media}
 
     def size(self) -> int:
         """How many tokens a pack holds for it."""
@@ -181,7 +182,7 @@ class Tokeniser:
             raise RecordError("it has no token to learn from")
         end = np.flatnonzero(weights)[-1] + 1 if rendered.spans else len(ids)  # what follows teaches nothing
         uneven = weights[weights > 0].tolist() if (weights % 1).any() or weights.max() > 1 else None
-        about = rendered.target, False, uneven, rendered.notes, rendered.turn
+        about = rendered.target, False, uneven, rendered.notes, rendered.turn, len(media)
         return Tokens(ids[:end], weights[:end] > 0, prompt_length, grids, *about)
 
     def _with_media(

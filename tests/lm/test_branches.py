@@ -19,24 +19,25 @@ from tests.lm.test_templates import Case, said, user
 pytestmark = pytest.mark.slow
 
 QWEN3, QWEN35 = (f"template={published.TEMPLATES[name]}" for name in ("qwen3", "qwen3_5_think"))
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 APART = ["fast.shared_prefix=false", "fast.packing=false"]
 
 
-def plain_loss(recipe, template):
+def plain_loss(recipe):
     """transformers alone, with each answer as the last turn. Also the number of its labels."""
     folder, file = recipe["model"]["name"], Path(recipe["data"]["train"][0]["path"])
     sees = "vision_config" in Path(folder, "config.json").read_text()
     processor = (tf.AutoProcessor if sees else tf.AutoTokenizer).from_pretrained(folder)
     model = (tf.AutoModelForImageTextToText if sees else tf.AutoModelForCausalLM).from_pretrained(folder)
-    options = {"chat_template": Path(template.partition("=")[2]).read_text(), "enable_thinking": False}
+    options = {"chat_template": recipe["chat"]["template"], "enable_thinking": False}
     total, count = 0, 0
     for record in map(json.loads, file.read_text().splitlines()):
         for at in range(1, len(record["messages"]), 2):
             asked = record["messages"][:at]
             prompt = processor.apply_chat_template(asked, add_generation_prompt=True, tokenize=False, **options)
-            images = [Image.open(file.parent / name) for name in record["images"][: prompt.count("<|image_pad|>")]]
+            images = [Image.open(file.parent / name) for name in record["images"][: at // 2 + 1]]
             before, whole = (
-                processor(text=prompt + more, return_tensors="pt", **({"images": images} if images else {}))
+                processor(text=prompt + more, return_tensors="pt", **({"images": [images]} if images else {}))
                 for more in ("", record["messages"][at]["content"] + "<|im_end|>")
             )
             labels = whole["input_ids"].clone()
@@ -51,7 +52,7 @@ def talks(recipe_for, tmp_path):
     """Three records of three exchanges. With images, the second question brings another."""
 
     def make(kind):
-        recipe, sees, records = recipe_for(kind), "vl" in kind, []
+        recipe, sees, records = recipe_for(kind), kind not in ("llama", "gpt2"), []
         for at, colour in enumerate(("red", "green", "blue")):
             Image.new("RGB", (56, 56 + 28 * at), colour).save(tmp_path / f"{at}.png")
             turns = [
@@ -71,15 +72,24 @@ def talks(recipe_for, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "template", "fast"),
-    [("llama", QWEN3, []), ("llama", QWEN3, APART), ("gpt2", QWEN3, []), ("qwen2vl", QWEN35, [])],
-    ids=["packed", "padded", "generic", "images"],
+    ("kind", "mark", "fast"),
+    [
+        ("llama", "", []),
+        ("llama", "", APART),
+        ("gpt2", "", []),
+        ("tiny_decoders.qwen35", QWEN_IMAGE, []),
+        ("tiny_decoders.gemma3", "<start_of_image>", []),
+        ("tiny_towers.onevision", "<image>", []),
+        ("tiny_towers.llavanext", "<image>", []),
+    ],
 )
-def test_loss_and_gradients_equal_those_of_each_answer_alone(talks, kind, template, fast):
-    ready = ready_for(recipe := talks(kind), f"chat.{template}", "lora.rank=0", "train.epochs=1", *fast)
+def test_loss_and_gradients_equal_those_of_each_answer_alone(talks, kind, mark, fast):
+    template = published.source("qwen3_5_think").replace(QWEN_IMAGE, mark)
+    recipe = talks(kind) | {"chat": {"template": template}}
+    ready = ready_for(recipe, "lora.rank=0", "train.epochs=1", *fast)
     ours, (step,) = ready.task.build(Placement(torch.device("cpu"), "fp32")).eval(), steps_of(ready, True)
     loss = sum(ours(batch, Request())[0]["loss"] for batch in step.batches)
-    model, expected, count = plain_loss(recipe, template)
+    model, expected, count = plain_loss(recipe)
     assert sum(batch.weights["loss"] for batch in step.batches) == count
     assert loss.item() / count == approx(expected.item() / count, abs=1e-5)
     ((loss + expected) / count).backward()
@@ -88,7 +98,7 @@ def test_loss_and_gradients_equal_those_of_each_answer_alone(talks, kind, templa
         trained, {name: model.get_parameter(name).grad for name in trained}, atol=1e-5, rtol=1e-4
     )
     assert sorted(member for batch in step.batches for member in batch.members) == [0, 1, 2]
-    if kind != "gpt2" and not fast:
+    if kind == "llama" and not fast:
         held = sum(batch.arrays["ids"].size for batch in step.batches)
         assert held <= ready.sets["train"][0].shards[0].tokens < 0.8 * sum(batch.tokens for batch in step.batches)
 
