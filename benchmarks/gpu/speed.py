@@ -20,6 +20,9 @@ EPOCHS, TARGET = 3, 8
 class Clock:
     """Measures seconds, and a GPU's memory."""
 
+    tries = 3  # of the plain step, of which the quickest counts
+    micro_batches: Sequence[int] = (2, 4, 8)  # likewise
+
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device, self.precision = device, precision
 
@@ -53,7 +56,7 @@ def plain_cost(spec: Any, questions: Sequence[Question], size: int, micro: int, 
         update(optimizer)
 
     try:
-        return min(clock.cost(step) for _ in range(3)) / (size // micro * micro)
+        return min(clock.cost(step) for _ in range(clock.tries)) / (size // micro * micro)
     except torch.OutOfMemoryError:
         return float("inf")
 
@@ -61,7 +64,8 @@ def plain_cost(spec: Any, questions: Sequence[Question], size: int, micro: int, 
 def best_plain(spec: Any, questions: Sequence[Question], size: int, clock: Clock) -> dict[int, tuple[float, Any]]:
     """A sample's cost and the peak memory, by the micro-batch's size; the cheapest first."""
     clock.peak_gb()
-    tried = {m: (plain_cost(spec, questions, size, m, clock), clock.peak_gb()) for m in (2, 4, 8) if m <= size}
+    sizes = (micro for micro in clock.micro_batches if micro <= size)
+    tried = {micro: (plain_cost(spec, questions, size, micro, clock), clock.peak_gb()) for micro in sizes}
     return dict(sorted(tried.items(), key=lambda item: item[1][0]))
 
 

@@ -246,13 +246,18 @@ class _FusedNorm(torch.autograd.Function):
 
 def _from_python(make: Callable[..., torch.Tensor], data: Any, device: Any = None, **options: Any) -> torch.Tensor:
     """On the meta device these would drop their values."""
-    return make(data, **options).to(device) if device is not None else make(data, **options)
+    if isinstance(data, torch.Tensor):
+        return make(data, device=device, **options)
+    values = make(_mapped(lambda one: one.item() if one.is_meta else one, data), device="cpu", **options)
+    return values.to(device or torch.empty(0).device)
 
 
 @contextmanager
 def traced(card: float = 85e9) -> Iterator[Trace]:
     """Within it, models load onto `DEVICE` without reading weights, and run as on a `card` of so many bytes."""
     trace, norm = Trace(), F.rms_norm
+    with DEVICE:  # it lists the functions that it affects once, and must not find ours among them
+        torch.empty(0)
 
     def rms_norm(x: Any, shape: Any, weight: Any = None, eps: Any = None) -> torch.Tensor:
         fused = x.is_meta and (weight is None or weight.dtype == x.dtype)
@@ -284,6 +289,8 @@ def traced(card: float = 85e9) -> Iterator[Trace]:
 
 class FlopCounter(Clock):
     """Measures a trace as a clock would a GPU."""
+
+    tries, micro_batches = 1, (2,)  # a sample's FLOPs are always the same
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(DEVICE, "bf16")

@@ -49,7 +49,7 @@ class LanguageModel(ABC):
         self.selection = tuning.select(self.net, self.family.towers_in(self.net), spec.model, spec.lora)
         self.parts = tuning.apply(self.net, self.selection, spec.lora)
         self.encoder_trains = any(part in self.parts for part in self.family.towers)
-        if not self.family.generic:
+        if not spec.why_not_packed:
             self.family.adapt(self.net.get_submodule(self.family.decoder))
         if placement.checkpointing:
             self.net.activation_checkpointing_enable({"use_reentrant": False})

@@ -3,6 +3,7 @@
 Sizes are in numbers of the working precision, so in half precision an fp32 number counts twice.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,17 +77,32 @@ def count(parameters: Iterable[Any]) -> tuple[int, int]:
     return sum(size for size, trains in sizes if not trains), sum(size for size, trains in sizes if trains)
 
 
-def cached_in_decoder(config: Any) -> int:
-    """`Activations.cached`. A sliding window saves nothing: a pack's cache holds all its samples, so none is dropped."""
-    kinds = getattr(config, "layer_types", None) or ()
-    return 2 * _attention_widths(config)[1] * (config.num_hidden_layers - list(kinds).count("linear_attention"))
+def _size(config: Any, *names: str, default: int = 0) -> int:
+    """The first of these that the configuration has. Where it differs by layer, the largest."""
+    for name in names:
+        value = vars(config).get(getattr(config, "attribute_map", {}).get(name, name))
+        value = max(value) if isinstance(value, list | tuple) and value else value
+        if isinstance(value, int) and value > 0:
+            return value
+    return default
+
+
+def _linear_layers(config: Any) -> int:
+    """Those with a gated delta rule in place of attention."""
+    kinds = getattr(config, "layer_types", None) if _size(config, "linear_num_value_heads") else None
+    return list(kinds or ()).count("linear_attention")
 
 
 def _attention_widths(config: Any) -> tuple[int, int]:
     """Of all the queries, and of all the keys."""
-    heads = config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return heads * size, (getattr(config, "num_key_value_heads", None) or heads) * size
+    heads = _size(config, "num_attention_heads", default=1)
+    size = _size(config, "head_dim", default=config.hidden_size // heads)
+    return heads * size, _size(config, "num_key_value_heads", default=heads) * size
+
+
+def cached_in_decoder(config: Any) -> int:
+    """`Activations.cached`. A sliding window saves nothing: a pack's samples share one cache, which drops no key."""
+    return 2 * _attention_widths(config)[1] * (config.num_hidden_layers - _linear_layers(config))
 
 
 class _Part(NamedTuple):
@@ -101,7 +117,7 @@ class _Part(NamedTuple):
 def _attention(config: Any, normed: bool, packed: bool) -> _Part:
     queries, keys = _attention_widths(config)
     kept = 2 * queries + 2 * (keys if packed else queries) + (queries + keys) * normed
-    kept += 4 * queries * ("linear_attention" in (getattr(config, "layer_types", None) or ()))  # its output is gated
+    kept += 4 * queries * bool(_linear_layers(config))  # such models gate its output
     return _Part(kept, (queries + keys) * normed, 8 * queries + 8 * keys, 3 * config.hidden_size + queries)
 
 
@@ -109,62 +125,67 @@ def _linear_attention(config: Any) -> _Part:
     """Its scan is computed again in the backward pass, in fp32 pieces unless flash-linear-attention is installed."""
     values = config.linear_num_value_heads * config.linear_value_head_dim
     keys = config.linear_num_key_heads * config.linear_key_head_dim
-    return _Part(2 * keys + 11 * values, 0, 48 * values, 4 * config.hidden_size + values)
+    return _Part(2 * keys + 12 * values, 0, 48 * values, 4 * config.hidden_size + values)
 
 
-def _mlp(config: Any, fusable: bool, recomputed: bool) -> _Part:
+def _mlp(config: Any, fusable: bool, experts_adapted: bool) -> _Part:
+    """Experts that have LoRA are computed again in the backward pass."""
     width = config.hidden_size
-    if chosen := getattr(config, "num_experts_per_tok", None):
-        inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-        shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-        routed, always = chosen * (2 * width + 3 * inner), 4 * shared + width * bool(shared)
-        return _Part(routed * (not recomputed) + always, 0, routed * (2 + recomputed), (2 * width + shared) * bool(shared))
-    inner = getattr(config, "intermediate_size", None) or 4 * width
-    return _Part((4 - fusable) * inner, inner * fusable, 3 * inner, 2 * width + inner)
+    inner = _size(config, "intermediate_size", default=4 * width)
+    if not (chosen := _size(config, "num_experts_per_tok")):
+        return _Part((4 - fusable) * inner, inner * fusable, 3 * inner, 2 * width + inner)
+    routed = chosen * (2 * width + 3 * _size(config, "moe_intermediate_size", default=inner))
+    shared = _size(config, "shared_expert_intermediate_size")
+    kept = routed * (not experts_adapted) + 4 * shared + width * bool(shared)
+    return _Part(kept, 0, routed * (2 + experts_adapted), (2 * width + shared) * bool(shared))
 
 
 def _tower(model: Any, spec: Any) -> Activations | None:
     if not (towers := spec.family.towers_in(model)):
         return None
     whole = model.config
-    config = getattr(model.get_submodule(roots(towers["vision"])[0]), "config", None) or whole.vision_config
-
-    def first(*names: str, default: int) -> int:
-        return next((value for name in names if isinstance(value := getattr(config, name, None), int)), default)
-
-    width, layers = first("embed_dim", "hidden_size", default=1024), first("depth", "num_hidden_layers", default=24)
-    inner, patch = first("intermediate_size", default=4 * width), first("patch_size", default=14)
-    patches = getattr(whole, "scale_factor", first("spatial_merge_size", default=2)) ** 2  # that make one token
-    if hasattr(whole, "mm_tokens_per_image"):
-        patches = (first("image_size", default=896) // patch) ** 2 // whole.mm_tokens_per_image
+    config = getattr(model.get_submodule(roots(towers["vision"])[0]), "config", whole)
+    width = _size(config, "embed_dim", "hidden_size", default=1024)
+    layers = _size(config, "depth", "num_hidden_layers", default=24)
+    inner, patch = _size(config, "intermediate_size", default=4 * width), _size(config, "patch_size", default=14)
+    patches = _size(whole, "scale_factor", default=_size(config, "spatial_merge_size", default=2)) ** 2  # in a token
+    if tokens := _size(whole, "mm_tokens_per_image"):
+        patches = max((_size(config, "image_size") // patch) ** 2 // tokens, 1)
     passing = 16 * width + 2 * inner + 18 * patch**2  # the last are its pixels
     passing += layers * width * (whole.model_type == "phi3_v")  # which asks for every layer's output
     layers *= spec.model.parts.get("vision", "frozen") != "frozen"
     return Activations(layers, patches * width, patches * (12 * width + 3 * inner), passing=patches * passing)
 
 
+def _of_weights(model: Any, spec: Any, experts_adapted: bool) -> int:
+    config = model.config.get_text_config()
+    width, head = config.hidden_size, spec.model.parts.get("embeddings", "frozen" if spec.lora.rank else "full")
+    experts = sum(one.numel() for name, one in model.named_parameters() if ".experts." in name)
+    return (
+        2 * width * _size(config, "intermediate_size", default=4 * width) * bool(spec.model.quantization)
+        + 5 * width * config.vocab_size * (head == "full")
+        + 3 * experts // config.num_hidden_layers * experts_adapted
+    )
+
+
 def of_language_model(model: Any, spec: Any) -> Activations:
     """`spec` is the model's `ModelSpec`. The weights may be on the meta device."""
     config, fast, packed = model.config.get_text_config(), spec.fast, not spec.why_not_packed
     layers, width, words = config.num_hidden_layers, config.hidden_size, config.vocab_size
-    names = {name.rpartition(".")[2] for name, _ in model.get_decoder().named_modules()}
-    linear = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
+    names, linear = {name.rpartition(".")[2] for name, _ in model.get_decoder().named_modules()}, _linear_layers(config)
     fusable = "gate_proj" in names and getattr(config, "hidden_act", None) == "silu"
-    norms = (4 if "post_feedforward_layernorm" in names else 2) * width
     adapted = any("experts" in target.split(".") for target in spec.lora.targets or ())
     parts = [(layers, _mlp(config, fusable, adapted)), (layers - linear, _attention(config, "q_norm" in names, packed))]
-    parts += [(linear, _linear_attention(config))] if hasattr(config, "linear_num_value_heads") else []
+    parts += [(linear, _linear_attention(config))] if linear else []
     kept, unfused, _, inputs = (sum(count * part[at] for count, part in parts) // layers for at in range(4))
+    norms = (4 if "post_feedforward_layernorm" in names else 2) * width
     kept += norms + 2 * width + int(1.5 * inputs) * bool(spec.lora.dropout)  # dropout copies each linear's input
     unfused += norms * (1 if spec.lora.rank else 2)
     if not (packed and (fast.fused_layers or fast.liger)):
         kept, unfused = kept + unfused, 0
     chunked = packed and fast.label_logits and not getattr(model.config, "final_logit_softcapping", None)
     features = spec.family.feature_width(spec.files.config) if spec.family.towers else 0
-    state = linear and linear * getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_key_head_dim", 0)
-    of_weights = 2 * width * getattr(config, "intermediate_size", 4 * width) * bool(spec.model.quantization)
-    of_weights += 5 * words * width * (spec.model.parts.get("embeddings", "frozen" if spec.lora.rank else "full") == "full")
-    experts = sum(one.numel() for name, one in model.named_parameters() if ".experts." in name) if adapted else 0
+    state = math.prod(_size(config, f"linear_{name}") for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
     return Activations(
         layers,
         width,
@@ -173,8 +194,8 @@ def of_language_model(model: Any, spec: Any) -> Activations:
         passing=max(part.passing for _, part in parts) + 4 * width,
         unfused=unfused,
         cached=cached_in_decoder(config),
-        per_answer=words + 4 * state * getattr(config, "linear_value_head_dim", 0),  # fp32, and copied as rows finish
+        per_answer=words + 4 * linear * state,  # the state is in fp32, and is copied as answers finish
         vocabulary=words * chunked,
-        of_weights=of_weights + 3 * experts // layers,
+        of_weights=_of_weights(model, spec, adapted),
         tower=_tower(model, spec),
     )

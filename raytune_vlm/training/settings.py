@@ -73,7 +73,7 @@ class TrainSettings(Settings):
     part_norms: Annotated[bool, NO_RESULT] = False
     """Also record the gradient's norm in each part of the model, as `grad_norm_language` and so on."""
     precision: Precision | Literal["auto"] = "auto"
-    """`auto` is fp32 on a CPU, and bf16 on a GPU (fp16 on one without bf16)."""
+    """`auto` is fp32 on a CPU, and bf16 on a GPU (on one without bf16: fp16, or fp32 for Gemma)."""
     ema: float | None = Field(None, gt=0, lt=1)
     """Decay of a moving average of the weights, which is then what is scored and saved."""
     phases: list[Phase] = []
@@ -158,7 +158,7 @@ class ScaleSettings(Settings):
     deepspeed: dict[str, Any] | None = None
     """Your own DeepSpeed JSON file. Its `auto` values come from the recipe."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward pass. Default: 1,024 on a CPU; on a GPU, from its memory."""
+    """Tokens in one forward pass. Default: 1,024 on a CPU; on a GPU, from its memory. Scoring takes up to twice that."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     loaders: int | None = Field(None, ge=1)

@@ -8,6 +8,7 @@ from pytest import approx
 
 import raytune_vlm
 from raytune_vlm.jobs.verbs.evaluate import _differences
+from raytune_vlm.models.footprint import FILL
 from raytune_vlm.training.folder import RunFolder
 from tests.harness import fit, ready_for
 
@@ -38,12 +39,12 @@ def test_the_estimates_are_what_the_run_then_takes(recipe, tmp_path, capfd):
         (["train.precision=bf16"], "weights", 0.5),
         (["scale.device=gpu", "scale.offload_optimizer=true"], "gradients and optimizer", 0),
         (["train.ema=0.9"], "gradients and optimizer", 4 / 3),
-        (["scale.micro_batch_tokens=400"], "activations", 2),
+        (["scale.micro_batch_tokens=600"], "activations", 2),
     ],
 )
 def test_memory_follows_the_settings(recipe, overrides, part, factor):
     plain, changed = (
-        raytune_vlm.check(recipe, ["scale.micro_batch_tokens=200", *some])["memory"]["bytes"]
+        raytune_vlm.check(recipe, ["scale.micro_batch_tokens=300", *some])["memory"]["bytes"]
         for some in ([], overrides)
     )
     assert changed[part] == approx(factor * plain[part], abs=1)
@@ -66,3 +67,13 @@ def test_evaluating_on_a_split_that_was_drawn_anew_is_warned_of(recipe, tmp_path
     assert not list(_differences(folder, same.recipe, same.splits, None))
     fewer = ready_for(recipe, *share, "chat.max_length=60", "chat.overlong=reject", "data.max_rejected=1")
     assert fewer.rejects and "may have trained on" in next(_differences(folder, fewer.recipe, fewer.splits, None))
+
+
+@pytest.mark.parametrize(("device", "answers"), [("cpu", 7), ("gpu", 1 / FILL)])
+def test_long_answers_are_counted_where_they_are_generated(recipe, device, answers):
+    def needs(*overrides):
+        return sum(raytune_vlm.check(recipe, [f"scale.device={device}", *overrides])["memory"]["bytes"].values())
+
+    a_token = 3 * 2 * 16 * (4 if device == "cpu" else 2)  # three layers' keys and values
+    assert needs("eval.max_new_tokens=90000") - needs("eval.max_new_tokens=80000") == approx(10000 * a_token * answers)
+    assert needs("eval.max_new_tokens=90000", "eval.generate=false") == needs("eval.generate=false")
