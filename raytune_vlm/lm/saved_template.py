@@ -167,8 +167,8 @@ def _filled(step: str, **values: Any) -> str:
     return re.sub(r"\$([A-Z_]+)", lambda name: json.dumps(values[name[1].lower()], ensure_ascii=False), step)
 
 
-def _shape_content(dialect: Dialect, closing: str) -> str | None:
-    """Joins neighbouring texts, and gives each content the form that the template reads. None if it never has to."""
+def _shape_content(dialect: Dialect, closing: str) -> str:
+    """Joins neighbouring texts, and gives each content the form that the template reads. Empty if it never has to."""
     if closing or dialect.moves_images:
         needed = "true"
     elif not dialect.takes_text:
@@ -176,7 +176,7 @@ def _shape_content(dialect: Dialect, closing: str) -> str | None:
     elif dialect.image_token and not dialect.takes_parts:
         needed = "messages | rejectattr('content', 'string') | list"
     elif dialect.lists_tools and dialect.shows_results and dialect.shows("system", False):
-        return None
+        return ""
     else:
         needed = "false"
     return _filled(
@@ -197,10 +197,10 @@ def saved(dialect: Dialect, close_turns: bool) -> str:
             for name, value in dialect.variables.items()
             if name in dialect.source
         ),
-        not dialect.lists_tools and _filled(_LIST_TOOLS),
+        _filled(_LIST_TOOLS) * (not dialect.lists_tools),
         _filled(_QUOTE_ARGUMENTS) * dialect.quotes_arguments if dialect.shows_calls else _filled(_WRITE_CALLS),
-        not dialect.shows_results and _filled(_RESULTS_AS_QUESTIONS, joined=dialect.alternates),
-        not dialect.shows("system", False) and _filled(_FOLD_SYSTEM),
+        _filled(_RESULTS_AS_QUESTIONS, joined=dialect.alternates) * (not dialect.shows_results),
+        _filled(_FOLD_SYSTEM) * (not dialect.shows("system", False)),
         _shape_content(dialect, closing),
     ]
     after = [_filled(_CLOSE_LAST, end=end)] * bool(end and not closing)
@@ -212,4 +212,4 @@ def saved(dialect: Dialect, close_turns: bool) -> str:
     if not (thinks or any(before) or after):
         return dialect.source
     source = re.sub(r"\r?\n\Z", "", dialect.source)  # as Jinja does
-    return "".join([thinks, _filled(_START), *filter(None, before), _BEGIN, source, _END, "\n", *after])
+    return "".join([thinks, _filled(_START), *before, _BEGIN, source, _END, "\n", *after])

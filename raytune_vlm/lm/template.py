@@ -176,7 +176,8 @@ class Template:
         asked = apply(self.tokenizer, self.source, messages[:-1], tools, True)
         text = apply(self.tokenizer, self.source, messages, tools, False)
         if not text.startswith(asked):
-            raise RecordError("the chat template does not put an answer after the prompt that it gives for one")
+            why = "; it has two answers in a row, so join them" * (messages[-2]["role"] == "assistant")
+            raise RecordError(f"the chat template does not put an answer after the prompt that it gives for one{why}")
         if not (end := self._end.search(text, len(asked))):
             raise RecordError("the chat template gives an answer no end token")
         target = self.reveal(self.dialect.marks.readable(text[len(asked) : end.start()]))

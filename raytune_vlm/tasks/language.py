@@ -92,7 +92,7 @@ class LanguageTask(Task):
         image = self.tokeniser.image_id  # an image on the generic path keeps its processor's own ids
         return pieces_of([-1 if one == image else one for one in ids], labelled, self.tokeniser.tokenizer.decode)
 
-    def branch_texts(self, sample: Sample) -> dict[str, list[Piece]]:
+    def branch_texts(self, sample: Sample) -> dict[str, Sequence[Piece]]:
         rows = (branch.row for branch in branches_of(sample))
         return {f"Branch {at}": self.pieces(row["tokens"], row["labelled"]) for at, row in enumerate(rows, 1)}
 
@@ -100,8 +100,8 @@ class LanguageTask(Task):
         row = sample.row
         figures = [Figure(sample.image(key)) for key in row["images"]]
         trained = sum(sum(one.row["labelled"]) for one in with_branches([sample]))
-        texts = {"Tokens": self.pieces(row["tokens"], row["labelled"]), **self.branch_texts(sample)}
-        return View(figures, texts, {"tokens": len(row["tokens"]), "trained": trained})
+        passages = {"Tokens": self.pieces(row["tokens"], row["labelled"]), **self.branch_texts(sample)}
+        return View(figures, passages, {"tokens": len(row["tokens"]), "trained": trained})
 
     def footprint(self) -> Footprint:
         from raytune_vlm.models import loading, tuning

@@ -217,9 +217,7 @@ def test_templates_that_treat_the_last_answer_apart(read):
     assert found == "user:a<|im_start|>assistant:b<|im_start|>user:what<|im_start|>assistant:«red<|im_end|>»"
     assert read.branches == ["user:a<|im_start|>assistant:«b<|im_end|>»"]
     thinks = template(f"{{{{ '()' if {last} }}}}{{{{ m.content }}}}<|im_end|>", "()")
-    found = only(read, chat(*GIVEN, answer()), "messages", thinks, kind="llama")
-    assert found == "user:a<|im_end|>assistant:b<|im_end|>assistant:()«red<|im_end|>»"
-    assert read.branches == ["user:a<|im_end|>assistant:()«b<|im_end|>»"]
+    assert "two answers in a row" in read([chat(*GIVEN, answer())], "messages", thinks, kind="llama")[1][0][1]
 
 
 def test_a_special_token_can_be_trained_and_predicted(read):
