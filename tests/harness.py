@@ -55,7 +55,7 @@ class Ready:
 
     def __init__(self, recipe, sink, names=SPLITS, labelled=True):
         self.recipe, self.sink, self.runtime = recipe, sink, Laptop(recipe.scale)
-        self.task = checked_task(recipe, self.runtime.device(), sink)
+        self.task = checked_task(recipe, self.runtime.device(), sink, resuming=True)
         self.splits = read_splits(self.task, recipe.data, self.runtime, sink, names, labelled, sys.maxsize)
         self.rejects, self.faults, self.counts = list(self.splits.rejects), list(self.splits.faults), self.splits.counts
         self.device = torch.device("cuda:0" if self.runtime.device() == "gpu" else "cpu")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import UserError
@@ -11,6 +13,7 @@ from raytune_vlm.lm.conversation import Conversation
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models.experts import balance_coefficient
 from raytune_vlm.models.families import token_count
 from raytune_vlm.models.files import digest_files
 from raytune_vlm.models.footprint import Footprint, count
@@ -29,6 +32,8 @@ class LanguageTask(Task):
         super().__init__(model, lora, fast, options)
         self.lm = lm = ModelSpec(model, lora, fast, *self.chat_options())
         self.files, self.family, self.adapter, self.revision = lm.files, lm.family, lm.adapter, lm.files.commit
+        if not lm.why_not_packed and (coefficient := balance_coefficient(lm.files.config)):
+            self.terms = {**self.terms, "balance": coefficient}
 
     def chat_options(self) -> tuple[ChatOptions, str]:
         """Those of the tokeniser, and their place in the recipe."""
@@ -49,7 +54,14 @@ class LanguageTask(Task):
         return next((part for part in self.family.towers if self.model.parts.get(part, "frozen") != "frozen"), None)
 
     def model_key(self) -> str:
-        return fingerprint(self.files.weights_key, self.files.text_key, self.adapter and digest_files(self.adapter))
+        adapter = self.adapter and digest_files(self.adapter)
+        return fingerprint(self.files.weights_key, self.files.text_key, adapter, *self.lm.path_key)
+
+    def continue_run(self, model_key: str) -> None:
+        current, self.lm = self.lm, self.lm.as_first_released()
+        if not current.path_key or self.model_key() != model_key:
+            self.lm = current
+        self.family = self.lm.family
 
     def conversation_row(self, conversation: Conversation, pictures: list[Picture], name: str = "") -> Row:
         tokens = self.tokeniser(conversation, pictures)
@@ -69,7 +81,11 @@ class LanguageTask(Task):
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         padded = training and not (self.fast.shared_prefix or self.fast.packing)
-        return answering_for(len(samples), self.lm.collate(with_branches(samples), budget, padded))
+        batches = self.lm.collate(with_branches(samples), budget, padded)
+        for batch in batches if "balance" in self.terms else ():  # it counts samples, and all tokens in every layer
+            batch.weights["balance"] = len(batch.info["lengths"])
+            batch.arrays["needed"] = np.arange(batch.arrays["ids"].size)
+        return answering_for(len(samples), batches)
 
     def filler(self) -> Batch:
         row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}
@@ -83,7 +99,7 @@ class LanguageTask(Task):
     def build(self, placement: Placement) -> "TaskModel":
         from raytune_vlm.tasks.language_model import LanguageTaskModel
 
-        return LanguageTaskModel(self.load(placement), self.save_extras)
+        return LanguageTaskModel(self.load(placement), self.save_extras, "balance" in self.terms)
 
     def save_extras(self, folder: str) -> None:
         """Write what the task keeps beside the weights."""

@@ -6,20 +6,24 @@ from typing import Any
 import torch
 
 from raytune_vlm.data.batches import Batch
+from raytune_vlm.lm.balance import Balance
 from raytune_vlm.lm.model import LanguageModel
 from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.model import Request, TaskModel
 
 
 class LanguageTaskModel(TaskModel):
-    def __init__(self, lm: LanguageModel, save_extras: Callable[[str], None]) -> None:
+    def __init__(self, lm: LanguageModel, save_extras: Callable[[str], None], balances: bool = False) -> None:
         super().__init__(lm.placement)
         self.lm, self.net, self.parts, self.encoder_trains = lm, lm.net, lm.parts, lm.encoder_trains
         self.output_name, self._save_extras = "adapter" if lm.spec.lora.rank else "model", save_extras
+        self._balance = Balance(lm.net.get_submodule(lm.family.decoder)) if balances else None
 
     def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
         prefill = self.lm.prefill(batch, request.encode, generating=request.predict)
         terms = {"loss": sft.loss(self.lm.log_probs(prefill), prefill.inputs.get("label_weights"))}
+        if self._balance:
+            terms["balance"] = self._balance(batch, prefill.inputs)
         if not request.predict:
             return terms, []
         answers = self.lm.generate(prefill, request.max_new_tokens, request.any_rank)

@@ -111,6 +111,9 @@ class TaskBuilder(ABC):
     def model_key(self) -> str:
         """Changes with the starting weights, and with any option that changes their scores on the same rows."""
 
+    def continue_run(self, model_key: str) -> None:  # noqa: B027
+        """Told the key that the run in the output folder began with, which an earlier release may have made."""
+
     @abstractmethod
     def build(self, placement: Placement) -> "TaskModel":
         """Load the model, with `requires_grad` set on exactly what trains."""

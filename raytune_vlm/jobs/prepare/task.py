@@ -5,10 +5,14 @@ from raytune_vlm.events import NoteEvent, Sink
 from raytune_vlm.models.settings import Device
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.protocol import Task, TaskBuilder
+from raytune_vlm.training.folder import RunFolder
 
 
-def checked_task(recipe: Recipe, device: Device, sink: Sink) -> Task:
+def checked_task(recipe: Recipe, device: Device, sink: Sink, resuming: bool = False) -> Task:
+    """With `resuming`, as the run in the output folder began, if there is one."""
     zero, task = recipe.layout(device).zero, recipe.make_task()
+    if resuming and (record := RunFolder(recipe.output).record()):
+        task.continue_run(record["inputs"]["model"])
     for note in task.check():
         sink(NoteEvent(note))
     _require_shardable(task, zero)

@@ -131,7 +131,7 @@ def run_in_folder(
     folder, sweep = RunFolder(recipe.output), has_trials_left is not None
     require_same_settings(recipe, sweep)
     with quiet() as (terminal, log), runtime:
-        task = checked_task(recipe, runtime.device(), terminal)
+        task = checked_task(recipe, runtime.device(), terminal, resuming=True)
         if sweep:
             check_trials(recipe, task, runtime.device())
         runtime.require_shared(recipe, output=True)

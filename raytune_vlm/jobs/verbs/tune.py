@@ -53,7 +53,7 @@ class _Driver:
 
         recipe, settings, sink = as_started(self.sweep.recipe_of(trial)), self.sweep.settings, self.terminal
         runtime = self.runtime.scaled(recipe.scale)
-        task = checked_task(recipe, runtime.device(), sink)
+        task = checked_task(recipe, runtime.device(), sink, resuming=True)
         runtime.require_room()
         if (splits := read_splits(task, recipe.data, runtime, sink)).faults:
             splits.accept(sink)

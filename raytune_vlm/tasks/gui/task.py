@@ -49,6 +49,12 @@ class GuiTask(LanguageTask):
         usual = self._saved or convention.of_family(self.files.config.get("model_type", ""))
         self.coordinates = usual if options.coordinates == "auto" else options.coordinates
 
+    def continue_run(self, model_key: str) -> None:
+        current = self.lm
+        super().continue_run(model_key)
+        if self.lm is not current and self.options.coordinates == "auto":
+            self.coordinates = self._saved or convention.of_family(self.files.config["model_type"], first_release=True)
+
     def chat_options(self) -> tuple[ChatOptions, str]:
         """The tokeniser never shortens: cutting a prompt's middle would cut the action space."""
         shared = self.options.model_dump(include=set(ChatOptions.model_fields))
