@@ -7,6 +7,8 @@ from raytune_vlm import former_names
 from raytune_vlm.errors import RunError, UserError
 
 if TYPE_CHECKING:
+    from raytune_vlm.jobs.run.answer import load_predictor
+    from raytune_vlm.jobs.verbs.chat import chat
     from raytune_vlm.jobs.verbs.check import check, prepare
     from raytune_vlm.jobs.verbs.demo import demo
     from raytune_vlm.jobs.verbs.evaluate import evaluate
@@ -18,9 +20,9 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.verbs.tune import tune
     from raytune_vlm.recipe import Recipe, load_recipe
 
-__all__ = ["Recipe", "RunError", "UserError", "load_recipe"]
-__all__ += ["check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "prepare": "jobs.verbs.check"}
+__all__ = ["Recipe", "RunError", "UserError", "load_predictor", "load_recipe"]
+__all__ += ["chat", "check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
+_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "prepare": "jobs.verbs.check", "load_predictor": "jobs.run.answer"}
 former_names.install()
 
 

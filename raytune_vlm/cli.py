@@ -7,6 +7,7 @@ import typer
 
 import raytune_vlm as api
 from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.lm.sampling import SamplingParams
 
 app = typer.Typer(
     help="Fine-tune GUI agents, document readers, chat models and graph transformers.",
@@ -18,6 +19,12 @@ Recipe = Annotated[str, typer.Argument(help="A recipe's YAML file.")]
 Run = Annotated[str, typer.Argument(help="A finished run's folder; or a recipe, for the untuned model.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to change, such as train.lr=1e-4.")]
 Split = Annotated[str, typer.Option(help="train, validation or test.")]
+Model = Annotated[str, typer.Argument(help="A finished run's folder or an export; or a recipe, for the untuned model.")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that make up this share.")]
+Seed = Annotated[int, typer.Option(help="With the record, it decides every draw.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End an answer before this text; may be repeated.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="Most tokens in an answer. Default: eval.max_new_tokens.")]
 
 
 def _exit_unless_finished(result: dict) -> None:
@@ -84,16 +91,41 @@ def evaluate(
 
 @app.command()
 def predict(
-    run: Run,
+    run: Model,
     overrides: Overrides = None,
     prompt: Annotated[str | None, typer.Option(help="Answer this one prompt instead of a split.")] = None,
     image: Annotated[list[str] | None, typer.Option(help="An image for the prompt; may be repeated.")] = None,
     split: Annotated[str | None, typer.Option(help="Default: test if the recipe has it, else validation.")] = None,
     output: Annotated[str | None, typer.Option(help="A JSONL file to write. Default: standard output.")] = None,
     submission: Annotated[str | None, typer.Option(help="A JSON file to write for the task's leaderboard.")] = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    samples: Annotated[int, typer.Option("--samples", "-n", help="Answers to each prompt.")] = 1,
+    seed: Seed = 0,
+    stop: Stop = None,
+    max_new_tokens: MaxNewTokens = None,
 ) -> None:
     """Predict for a split, which needs no answers, or for one prompt."""
-    api.predict(run, overrides or (), prompt, image or (), split, output, echo=True, submission=submission)
+    sampling = SamplingParams(temperature, top_p, samples, seed, stop or (), max_new_tokens)
+    api.predict(run, overrides or (), prompt, image or (), split, output, True, submission, sampling)
+
+
+@app.command()
+def chat(
+    run: Model,
+    overrides: Overrides = None,
+    system: Annotated[str | None, typer.Option(help="The system message. Default: the training source's.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="An image for the first message; may be repeated.")] = None,
+    tools: Annotated[str | None, typer.Option(help="A JSON file of tools. You type their results.")] = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
+    stop: Stop = None,
+    max_new_tokens: MaxNewTokens = None,
+) -> None:
+    """Hold a conversation with a model in the terminal."""
+    sampling = SamplingParams(temperature, top_p, 1, seed, stop or (), max_new_tokens)
+    api.chat(run, overrides or (), system, image or (), tools, sampling)
 
 
 @app.command()

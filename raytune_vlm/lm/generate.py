@@ -1,13 +1,82 @@
-"""Greedy generation for a whole batch."""
+"""The sampler that every model generates through, and the loops of packs and of padded rows."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.models.attention import Masked, additive
 from raytune_vlm.models.tensors import upload
+
+Rows = Sequence[Draft | None]  # None is a row that runs only to keep step with other ranks
+
+
+def _within_grammars(logits: torch.Tensor, drafts: Rows) -> torch.Tensor:
+    banned = np.zeros(logits.shape, bool)
+    for row, draft in zip(banned, drafts, strict=True):
+        if draft and draft.constraint:
+            allowed = draft.constraint.allowed()[: len(row)]
+            row[: len(allowed)], row[len(allowed) :] = ~allowed, True  # a head may be wider than its vocabulary
+    return logits.masked_fill(upload(banned, logits.device), -torch.inf)
+
+
+def _perturbed(logits: torch.Tensor, drafts: Rows) -> torch.Tensor:
+    """Scores whose largest is a draw: the Gumbel-max trick, with each answer's own generator.
+
+    Rounding, which differs between batches, then changes a token only where the best two scores nearly tie.
+    """
+    settings = np.ones((2, len(drafts), 1), np.float32)
+    noise = torch.ones_like(logits, dtype=torch.float32)
+    for row, draft in enumerate(drafts):
+        if draft and draft.params.temperature:
+            settings[:, row, 0] = max(draft.params.temperature, 1e-30), max(draft.params.top_p, 1e-30)
+            draft.generator = draft.generator or torch.Generator(logits.device).manual_seed(draft.seed)
+            noise[row].exponential_(generator=draft.generator)
+    temperature, top_p = upload(settings, logits.device)
+    scores = (logits.float() - logits.amax(-1, keepdim=True)) / temperature
+    if (settings[1] < 1).any():
+        shares, order = scores.softmax(-1).sort(dim=-1, descending=True, stable=True)
+        beyond = (shares.cumsum(-1) - shares >= top_p) & (top_p < 1)
+        scores.masked_fill_(beyond.scatter(1, order, beyond), -torch.inf)
+    return scores - noise.clamp_(min=1e-30).log_()
+
+
+def choose(logits: torch.Tensor, drafts: Rows) -> torch.Tensor:
+    """Adds each row's next token to its draft, from [rows, vocabulary]. The host waits for the device once."""
+    if any(draft and draft.constraint for draft in drafts):
+        logits = _within_grammars(logits, drafts)
+    if any(draft and draft.params.temperature for draft in drafts):
+        logits = _perturbed(logits, drafts)
+    chosen = logits.argmax(-1)
+    for draft, token in zip(drafts, chosen.tolist(), strict=True):
+        if draft:
+            draft.add(token)
+    return chosen
+
+
+def by_row(drafts: Sequence[Sequence[Draft]]) -> tuple[np.ndarray, Rows]:
+    """From each prompt's drafts: each row's prompt, and its draft. There is always a row."""
+    prompts = [prompt for prompt, own in enumerate(drafts) for _ in own]
+    return np.array(prompts or [0]), [*itertools.chain(*drafts)] or [None]
+
+
+def write(
+    logits: torch.Tensor,
+    drafts: Rows,
+    step: Callable[[np.ndarray, torch.Tensor], torch.Tensor],
+    any_rank: Callable[[bool], bool],
+) -> None:
+    """Finishes the drafts. `step` gets the rows that go on and all rows' last tokens, and gives the former's logits."""
+    while True:
+        chosen = choose(logits, drafts)
+        rows = [row for row, draft in enumerate(drafts) if draft and not draft.completion]
+        if not any_rank(bool(rows)):
+            return
+        drafts = [drafts[row] for row in rows] or [None]
+        logits = step(np.array(rows or [0]), chosen)
 
 
 def continue_pack(
@@ -16,58 +85,56 @@ def continue_pack(
     hidden: torch.Tensor,
     positions: torch.Tensor,
     prompts: Sequence[np.ndarray],
-    stop_ids: Sequence[int],
-    max_new_tokens: int,
+    drafts: Sequence[Sequence[Draft]],
     any_rank: Callable[[bool], bool],
     eager: bool,
-) -> list[list[int]]:
+) -> None:
     """Continue each prompt of a pack whose keys and values `run` has cached.
 
     The pass that scored the answers is the prefill too: new tokens see only their own prompt's places in it, so an
-    image is computed once for all its questions. `hidden` is [pack, width] and `positions` [axes, pack].
-    `run` is also told which rows of its last call go on.
+    image is computed once for all its questions and their samples. `hidden` is [pack, width] and `positions`
+    [axes, pack]. `run` is also told which row of its last call, or at first which prompt, each row goes on from.
     """
     device = hidden.device
     seen = np.zeros((len(prompts), len(hidden)), bool)
     for row, prompt in enumerate(prompts):
         seen[row, prompt] = True
     visible, last = upload(seen, device), upload(np.array([prompt[-1] for prompt in prompts]), device)
-    states, position = hidden[last], positions[:, last].amax(0, keepdim=True).expand(len(positions), -1)
-    answers: list[list[int]] = [[] for _ in prompts]
-    writing: list[list[int] | None] = list(answers)  # None is a row kept only because another rank is not done
-    for count in range(1, max_new_tokens + 1):
-        chosen = head(states).argmax(-1)
-        rows = []
-        for row, (answer, token) in enumerate(zip(writing, chosen.tolist(), strict=True)):
-            if answer is not None and token not in stop_ids:
-                answer.append(token)
-                rows.append(row)
-        if count == max_new_tokens or not any_rank(bool(rows)):
-            break
-        writing, rows = [writing[row] for row in rows] or [None], rows or [0]
-        kept = upload(np.array(rows), device)
-        visible = torch.cat([visible[kept], torch.eye(len(rows), dtype=torch.bool, device=device)], 1)
-        position = position[:, kept] + 1
-        states = run(chosen[kept][None], position[:, None], Masked(additive(visible, hidden.dtype), eager), rows)[0]
-    return answers
+    position = positions[:, last].amax(0, keepdim=True).expand(len(positions), -1)
+    origins, writing = by_row(drafts)
+
+    def step(rows: np.ndarray, chosen: torch.Tensor) -> torch.Tensor:
+        nonlocal visible, position, origins
+        before, origins = origins[rows], np.arange(len(rows))
+        kept, earlier = upload(np.stack([rows, before]), device)
+        visible = torch.cat([visible[earlier], torch.eye(len(rows), dtype=torch.bool, device=device)], 1)
+        position, mask = position[:, earlier] + 1, Masked(additive(visible, hidden.dtype), eager)
+        return head(run(chosen[kept][None], position[:, None], mask, before.tolist())[0])
+
+    write(head(hidden[last[upload(origins, device)]]), writing, step, any_rank)
 
 
 def continue_rows(
-    model: Any, prompts: Sequence[torch.Tensor], stop_ids: Sequence[int], limit: int, synced: bool, **images: Any
-) -> list[list[int]]:
-    """For decoders that cannot be packed: transformers' own generation, on left-padded rows."""
+    model: Any, prompts: Sequence[torch.Tensor], drafts: Rows, end: int, synced: bool, **images: Any
+) -> None:
+    """For decoders that cannot be packed: transformers' own loop on left-padded rows, which is told our tokens."""
+
+    def impose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        choose(logits, [draft if draft and not draft.completion else None for draft in drafts])
+        tokens = np.array([[draft.ids[-1] if draft and not draft.completion else end] for draft in drafts])
+        return torch.full_like(logits, -torch.inf).scatter_(1, upload(tokens, logits.device), 0.0)
+
     pad = torch.nn.utils.rnn.pad_sequence
-    ids = pad(prompts, batch_first=True, padding_value=stop_ids[0], padding_side="left")
-    output = model.generate(
-        input_ids=ids,
+    model.generate(
+        input_ids=pad(prompts, batch_first=True, padding_value=end, padding_side="left"),
         attention_mask=pad([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left"),
-        max_new_tokens=limit,
+        max_new_tokens=max((draft.limit for draft in drafts if draft), default=1),
+        logits_processor=[impose],
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,
-        eos_token_id=list(stop_ids),
-        pad_token_id=stop_ids[0],
+        eos_token_id=end,
+        pad_token_id=end,
         synced_gpus=synced,
         **images,
     )
-    return [[token for token in row if token not in stop_ids] for row in output[:, ids.shape[1] :].tolist()]

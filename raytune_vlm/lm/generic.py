@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
+from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.lm.generate import continue_rows
-from raytune_vlm.lm.model import LanguageModel, Prefill
+from raytune_vlm.lm.model import LanguageModel, Prefill, answered_rows
 from raytune_vlm.lm.processor_inputs import PER_IMAGE, PER_TOKEN, model_inputs
 from raytune_vlm.models import head
 from raytune_vlm.models.tensors import upload
@@ -55,7 +56,9 @@ class GenericModel(LanguageModel):
         with module.register_forward_pre_hook(narrow) if module is not None else nullcontext():
             yield narrowed
 
-    def generate(self, prefill: Prefill, max_new_tokens: int, any_rank: Any = bool) -> list[list[int]]:
+    def generate(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any = bool) -> None:
+        """The batch runs once for each answer to a prompt: only the model knows how to repeat its inputs."""
+
         def prompts(rows: torch.Tensor) -> list[torch.Tensor]:
             return [row[:length] for row, length in zip(rows, prefill.batch.info["prompt_lengths"], strict=True)]
 
@@ -63,8 +66,11 @@ class GenericModel(LanguageModel):
             name: torch.nn.utils.rnn.pad_sequence(prompts(rows), batch_first=True, padding_side="left")
             for name, rows in model_inputs(prefill.inputs, PER_TOKEN).items()
         }
-        limits = self.stop_ids, max_new_tokens, self.placement.sharded
-        return continue_rows(self.net, prompts(prefill.inputs["ids"]), *limits, **self._typed(others))
+        ids, ending = prompts(prefill.inputs["ids"]), (self.stop_ids[0], self.placement.sharded)
+        waiting = {row: list(own) for row, own in zip(answered_rows(prefill.batch), drafts, strict=True)}
+        while any_rank(any(waiting.values())):
+            now = [own.pop(0) if (own := waiting.get(row)) else None for row in range(len(ids))]
+            continue_rows(self.net, ids, now, *ending, **self._typed(others))
 
     def _typed(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: value.to(self.dtype) if value.is_floating_point() else value for name, value in inputs.items()}

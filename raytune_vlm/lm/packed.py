@@ -14,8 +14,9 @@ from transformers import DynamicCache
 
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.lm.generate import continue_pack
-from raytune_vlm.lm.model import LanguageModel, Prefill
+from raytune_vlm.lm.model import LanguageModel, Prefill, answered_rows
 from raytune_vlm.models import attention, head, kernels, recurrence
 
 if TYPE_CHECKING:
@@ -27,14 +28,10 @@ def paths_of(batch: Batch) -> list[np.ndarray]:
     return np.split(batch.arrays["paths"], np.cumsum(batch.info["lengths"])[:-1])
 
 
-def _answered(batch: Batch) -> Sequence[int]:
-    """Its rows but for branches of earlier answers. One is always run, to keep step with other ranks."""
-    return batch.info.get("scored", range(len(batch.info["lengths"]))) or [0]
-
-
 def prompts_of(batch: Batch) -> list[np.ndarray]:
+    """One is always run, to keep step with other ranks."""
     paths = paths_of(batch)
-    return [paths[row][: batch.info["prompt_lengths"][row]] for row in _answered(batch)]
+    return [paths[row][: batch.info["prompt_lengths"][row]] for row in answered_rows(batch) or [0]]
 
 
 @dataclass
@@ -89,16 +86,14 @@ class PackedModel(LanguageModel):
             return self.net.lm_head(prefill.hidden.index_select(0, places), targets)
         return head.log_probs((logits / self._cap).tanh() * self._cap if self._cap else logits, targets)
 
-    def generate(self, prefill: Prefill, max_new_tokens: int, any_rank: Any = bool) -> list[list[int]]:
+    def generate(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any = bool) -> None:
         def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked, rows: list[int]) -> torch.Tensor:
             embedded = self.net.get_input_embeddings()(ids)
             return self._decode(embedded, positions, self.continuing(prefill.layout, mask, rows), prefill.cache)
 
         self._last_mlp.places, batch = None, prefill.batch
         start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts_of(batch)
-        answers = continue_pack(run, *start, self.stop_ids, max_new_tokens, any_rank, self.eager)
-        by_row = dict(zip(_answered(batch), answers, strict=True))
-        return [by_row.get(row, []) for row in range(len(batch.info["lengths"]))]
+        continue_pack(run, *start, drafts, any_rank, self.eager)
 
     def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], generating: bool) -> tuple[Layout, Any]:
         """How the batch's tokens mix, and the places at which the last layer's output is used."""

@@ -7,7 +7,7 @@ import torch
 
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.lm.balance import Balance
-from raytune_vlm.lm.model import LanguageModel
+from raytune_vlm.lm.model import LanguageModel, answered_rows
 from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.model import Request, TaskModel
 
@@ -26,10 +26,12 @@ class LanguageTaskModel(TaskModel):
             terms["balance"] = self._balance(batch, prefill.inputs)
         if not request.predict:
             return terms, []
-        answers = self.lm.generate(prefill, request.max_new_tokens, request.any_rank)
-        scored = batch.info.get("scored", range(len(answers)))  # which leaves out branches
-        text = self.lm.spec.tokeniser.text
-        return terms, [text(answers[at], cut_off=len(answers[at]) >= request.max_new_tokens) for at in scored]
+        request = request.with_drafts(batch)
+        for row, own in zip(answered_rows(batch), request.drafts, strict=True):
+            for draft in own:
+                draft.begin(self.lm.detokeniser, batch.info["prompt_lengths"][row], request.max_new_tokens)
+        self.lm.generate(prefill, request.drafts, request.any_rank)
+        return terms, request.texts()
 
     def token_budget(self) -> int:
         return self.lm.token_budget()

@@ -17,7 +17,7 @@ from raytune_vlm.models.tensors import cached_form
 from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.document.assemble import assemble, choose_parts, select_lora
 from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, Blueprint
-from raytune_vlm.tasks.document.generate import continue_texts
+from raytune_vlm.tasks.document.generate import PlainDetokeniser, Run, continue_texts
 from raytune_vlm.tasks.document.modeling_cream import Stack, additive, text_mask
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Arrays, Batch, Placement
@@ -106,11 +106,15 @@ class CreamTaskModel(TaskModel):
             terms["contrastive"] = contrastive_sum(vectors, row * seen.shape[1] + patch)
         if not request.predict:
             return terms, []
-        writer = self.plan.writer
-        penalty = self.plan.options.repetition_penalty or (1.5 if writer.llm else 1.0)
-        first = logits[labels:].unflatten(0, layout["prompt_ends"].shape)
-        limit = self.plan.text_limit if batch.members else 1  # a filler keeps no other rank waiting
-        return terms, continue_texts(run, first, layout, writer.llm or writer.own, limit, penalty, request)
+        speaks, request = bool(self.plan.llm), request.with_drafts(batch)
+        penalty = self.plan.options.repetition_penalty or (1.5 if speaks else 1.0)
+        texts = {name: batch.arrays["llm_" * speaks + name] for name in ("prompt_ends", "prompt_owners", "positions")}
+        continue_texts(run, logits[labels:], texts, self._detokeniser, self.plan.text_limit, penalty, request)
+        return terms, request.texts()
+
+    @functools.cached_property
+    def _detokeniser(self) -> PlainDetokeniser:
+        return PlainDetokeniser(self.plan.writer.llm or self.plan.writer.own)
 
     def _see(self, inputs: Tensors, rows: torch.Tensor) -> torch.Tensor:
         return self.cream.vision(inputs["patches"], inputs["cells"][rows])
@@ -141,16 +145,20 @@ class CreamTaskModel(TaskModel):
         self._places = None
         return logits if self.fast.label_logits else logits[places]
 
-    def _alone(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Any]:
+    def _alone(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Run]:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if predict else None
 
-        def run(ids: torch.Tensor, positions: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+        def run(ids: torch.Tensor, positions: torch.Tensor, visible: torch.Tensor, rows: Any = None) -> torch.Tensor:
+            nonlocal memory
+            if cache is not None and rows is not None:
+                cache.batch_select_indices(rows)
+                memory = [part[rows] for part in memory]
             return self.cream.head(self._chosen(self.cream.decode(ids, positions, visible, *memory, cache)))
 
         visible = text_mask(inputs["owners"], inputs["positions"], 0)
         return inputs, self._logits(inputs, predict, lambda: run(inputs["ids"], inputs["positions"], visible)), run
 
-    def _through_llm(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Any]:
+    def _through_llm(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Run]:
         count, positions = self.plan.config["queries"], inputs["positions"]
         visible = text_mask(inputs["owners"], positions, self.plan.text_limit)
         hidden = self.cream.decode(inputs["ids"], positions, visible, *memory)
@@ -162,10 +170,15 @@ class CreamTaskModel(TaskModel):
             options = {"attention_mask": additive(visible, embedded.dtype), "cache": cache, "use_cache": predict}
             return self.llm(inputs_embeds=embedded, position_ids=positions, **options).logits
 
+        def run(ids: torch.Tensor, positions: torch.Tensor, visible: torch.Tensor, rows: Any) -> torch.Tensor:
+            if cache is not None and rows is not None:
+                cache.batch_select_indices(rows)
+            return speak(embed(ids), positions, visible)
+
         embedded = torch.cat([prefix, embed(own["ids"][:, count:])], 1)
         visible = text_mask(own["owners"], own["positions"], count)
         logits = self._logits(own, predict, lambda: speak(embedded, own["positions"], visible))
-        return own, logits, lambda ids, *layout: speak(embed(ids), *layout)
+        return own, logits, run
 
     def token_budget(self) -> int:
         return 1024 if self.placement.device.type == "cpu" else 8192
