@@ -98,15 +98,23 @@ def predict(
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(help="A finished run's folder.")],
+    run: Annotated[str, typer.Argument(help="A run's folder. An unfinished one gives its latest checkpoint.")],
     out: Annotated[str, typer.Argument(help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the base model.")] = False,
     register: Annotated[
         str | None, typer.Option(help="Also log it to MLflow, and register it under this name.")
     ] = None,
+    step: Annotated[int | None, typer.Option(help="Take the checkpoint of this step.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the base model's.")] = None,
+    push: Annotated[
+        str | None, typer.Option(help="Also upload it to this repository of the hub, as OWNER/NAME.")
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Let --push make, or write to, a public repository.")
+    ] = False,
 ) -> None:
     """Write a folder that plain transformers and PEFT load, and check its logits."""
-    api.export(run, out, merge=merge, register=register)
+    api.export(run, out, merge=merge, register=register, step=step, dtype=dtype, push=push, public=public)
 
 
 @app.command()

@@ -1,6 +1,8 @@
 """Writes a trained language model for use elsewhere, and checks what it wrote."""
 
 import gc
+import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +11,16 @@ import torch
 from peft import PeftModel
 
 from raytune_vlm import storage
-from raytune_vlm.errors import RecordError, RunError
+from raytune_vlm.errors import RecordError, RunError, UserError
+from raytune_vlm.lm import vllm
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.template import Template
-from raytune_vlm.models.exporting import CPU, TOLERANCE, check_logits
+from raytune_vlm.models.exporting import CPU, TOLERANCE, check_logits, load_written, precision_of, store_as
 from raytune_vlm.models.files import find_model
 from raytune_vlm.models.loading import load_model, load_processor
 from raytune_vlm.models.saving import add_stop_ids
+from raytune_vlm.models.settings import Precision
 
 
 def _probe(spec: ModelSpec) -> Any:
@@ -82,14 +86,32 @@ def export(spec: ModelSpec, trained: Any, weights: str, folder: str, merge: bool
     else:
         storage.copy_folder(weights, folder)
     spec.tokeniser.processor.save_pretrained(folder)  # earlier releases saved a template without what they added
-    add_stop_ids(folder, spec.tokeniser.stop_ids)
+    base_files = spec.files.folder(weights=False) if spec.adapter and not merge else None
+    add_stop_ids(folder, spec.tokeniser.stop_ids, base_files)
     saved = load_processor(replace(spec.files, name=folder, commit=None), spec.model)
     check_rendering(saved, spec.tokeniser.template)
     if spec.adapter and not merge:
         loaded = PeftModel.from_pretrained(load_model(spec.files, spec.model, "fp32", CPU), folder)
     else:
-        written = unquantised.model_copy(update={"name": folder})
-        loaded = load_model(find_model(written), written, "fp32", CPU)
+        loaded = load_written(folder, spec.model)
     # int8 also rounds activations, which no set of plain weights can repeat.
     tolerance = 0.1 if merge and spec.model.quantization == "int8" else TOLERANCE
     return check_logits(loaded.eval()(**inputs).logits, expected, tolerance)
+
+
+def _precision_of_base(spec: ModelSpec) -> Precision:
+    """Of `model.name`, since a run in full saves its weights as it trained them. If that is gone, of those."""
+    if spec.files.name != spec.model.name:
+        with suppress(UserError):
+            return precision_of(find_model(spec.model.model_copy(update={"init_from": None})).config)
+    return precision_of(spec.files.config)
+
+
+def finish(spec: ModelSpec, folder: str, precision: Precision | None) -> list[str]:
+    """Rounds a whole model's weights, and returns what the export's user should know."""
+    if not os.path.exists(os.path.join(folder, "adapter_config.json")):
+        notes = store_as(folder, spec.model, precision or _precision_of_base(spec), _probe(spec))
+        return notes + vllm.notes(spec, folder)
+    if precision not in (None, "fp32"):
+        raise UserError("--dtype: an adapter is kept in fp32, and fits its base in any dtype; add --merge")
+    return vllm.notes(spec, folder)

@@ -25,7 +25,7 @@ class ChatOptions(Settings):
     thinking: bool | None = None
     """`true` trains on the data's reasoning and prompts for it; `false` leaves it out. See templates.md#thinking."""
     json_schema: Annotated[dict[str, Any] | None, NOT_IN_SHARDS] = None  # `for_shards` adds it, where there is one
-    """A JSON Schema, or its file. Targets must keep to it, decoding is held to it, and fields are scored."""
+    """For the task `chat`: a JSON Schema, or its file, that targets and decoding keep to. See scores.md#json."""
 
     def for_shards(self) -> dict[str, Any]:
         """The schema counts as text, since the order of its keys is the targets'."""

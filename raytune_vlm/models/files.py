@@ -17,6 +17,7 @@ _SMALL = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
 _BASE = "base_model.json"  # beside an adapter: a fingerprint of the weights that it was trained on
 _INDEX = ".index.json"
 _WEIGHTS = ("*.safetensors",)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _OLDER_WEIGHTS = ("pytorch_model*.bin",)  # as ShowUI's are; transformers lets such a file hold tensors and nothing else
 
 
@@ -153,9 +154,13 @@ def check_base(adapter: str | None, files: ModelFiles) -> list[str]:
     return [] if same else [f"The adapter was trained over {then}, and now goes on {now}."]
 
 
+def is_hub_name(name: str) -> bool:
+    return not name.startswith("/") and "://" not in name
+
+
 def find_model(settings: ModelSettings) -> ModelFiles:
     name, revision = starting_model(settings)
-    on_hub = not name.startswith("/") and "://" not in name
+    on_hub = is_hub_name(name)
     folder = _snapshot(name, revision, _SMALL) if on_hub else name
     config = storage.read_json(storage.join(folder, "config.json"))
     if config is None:

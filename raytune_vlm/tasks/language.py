@@ -1,7 +1,7 @@
 """What the tasks on a stock language model share. Each says only how its records become conversations."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from raytune_vlm.lm.conversation import Conversation
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.tokens import Tokeniser
+from raytune_vlm.models.adapters import with_room_for
 from raytune_vlm.models.experts import balance_coefficient
 from raytune_vlm.models.families import token_count
-from raytune_vlm.models.files import digest_files
+from raytune_vlm.models.files import ADAPTER_FILES, digest_files, earlier_weights
 from raytune_vlm.models.footprint import Footprint, count
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
 from raytune_vlm.settings import fingerprint
@@ -28,7 +29,10 @@ if TYPE_CHECKING:
 
 
 class LanguageTask(Task):
+    takes_json_schema: ClassVar[bool] = False  # whether it holds its targets to one, and scores their fields
+
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
+        self._asked_rank, lora = lora.rank, with_room_for(earlier_weights(model)[0], lora)
         super().__init__(model, lora, fast, options)
         self.lm = lm = ModelSpec(model, lora, fast, *self.chat_options())
         self.files, self.family, self.adapter, self.revision = lm.files, lm.family, lm.adapter, lm.files.commit
@@ -44,7 +48,10 @@ class LanguageTask(Task):
         return self.lm.tokeniser
 
     def check(self) -> list[str]:
-        return self.lm.check()
+        if self.lm.options.json_schema is not None and not self.takes_json_schema:
+            raise UserError(f"{self.lm.section}.json_schema: only the task `chat` takes a schema")
+        raised = f"The adapter has rank {self.lora.rank}, so the run takes that, with alpha {self.lora.alpha:g}."
+        return self.lm.check() + [raised] * (self.lora.rank != self._asked_rank)
 
     def check_data(self, images: int) -> None:
         if not images and (part := self._trained_tower()):
@@ -54,7 +61,7 @@ class LanguageTask(Task):
         return next((part for part in self.family.towers if self.model.parts.get(part, "frozen") != "frozen"), None)
 
     def model_key(self) -> str:
-        adapter = self.adapter and digest_files(self.adapter)
+        adapter = self.adapter and digest_files(self.adapter, ("*.safetensors", *ADAPTER_FILES))
         return fingerprint(self.files.weights_key, self.files.text_key, adapter, *self.lm.path_key)
 
     def continue_run(self, model_key: str) -> None:
@@ -156,3 +163,8 @@ class LanguageTask(Task):
         error = export(self.lm, with_weights(self.build(ON_CPU)).net, weights, folder, merge)
         self.save_extras(folder)
         return error
+
+    def finish_export(self, folder: str, precision: Precision | None) -> list[str]:
+        from raytune_vlm.lm.export import finish
+
+        return finish(self.lm, folder, precision)

@@ -25,9 +25,14 @@ def trained_recipe(run: str | os.PathLike[str]) -> tuple[Recipe, str]:
         raise UserError(f"{run} is not a run's folder")
     if (result := folder.result() or {}).get("status") != "finished":
         raise UserError(f"{run} has not finished; run its command again to resume it")
-    tree = load_recipe(folder.path("best.yaml" if "trials" in result else "recipe.yaml")).to_dict()
-    tree["model"] |= {"init_from": folder.uri, "revision": None}  # an adapter names its base and that one's commit
-    return load_recipe(tree | {"tune": {}}), folder.path(result["weights"])
+    recipe = load_recipe(folder.path("best.yaml" if "trials" in result else "recipe.yaml"))
+    return starting_from(recipe, folder.uri), folder.path(result["weights"])
+
+
+def starting_from(recipe: Recipe, run: str) -> Recipe:
+    tree = recipe.to_dict()
+    tree["model"] |= {"init_from": run, "revision": None}  # an adapter names its base and that one's commit
+    return load_recipe(tree | {"tune": {}})
 
 
 def run_folder(run: RecipeLike) -> RunFolder | None:

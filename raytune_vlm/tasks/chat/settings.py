@@ -26,6 +26,8 @@ class ChatSource(Source):
     """The same for the answer, such as `{{ choices[answer] }}`."""
     answer_lists: Literal["auto", "json", "alternatives", "lines"] = "auto"
     """How an answer that is a list is trained. `auto` is JSON, but alternatives for `qa`'s `answers` and its texts."""
+    each_answer: bool = False
+    """Make a sample of every answer of a conversation, so that all are predicted and their tool calls scored."""
     video: Sampling = Sampling()
     entry: str | None = None
     """With `format: llamafactory`, the data set's name in the `dataset_info.json` at `path`."""

@@ -2,20 +2,27 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import pyarrow as pa
 
 from raytune_vlm.data import tables
 from raytune_vlm.data.fields import Fields, as_text
-from raytune_vlm.data.images import ImageReader
+from raytune_vlm.data.images import ImageReader, Picture
 from raytune_vlm.data.shards import Row
 from raytune_vlm.data.video import Clip
 from raytune_vlm.lm import tokens
+from raytune_vlm.lm.conversation import Conversation, Text
+from raytune_vlm.lm.json_schema import AnswerSchema
 from raytune_vlm.lm.settings import ChatOptions
-from raytune_vlm.lm.thoughts import without_thoughts
+from raytune_vlm.lm.thoughts import after_thought, without_thoughts
 from raytune_vlm.settings import fingerprint, plug_in_source
-from raytune_vlm.tasks import text_scores
-from raytune_vlm.tasks.chat import demo, formats
+from raytune_vlm.tasks import json_scores, text_scores
+from raytune_vlm.tasks.chat import demo, formats, tool_scores
 from raytune_vlm.tasks.chat.boxes import with_boxes
+from raytune_vlm.tasks.chat.calls import syntax_of
+from raytune_vlm.tasks.chat.json_answers import held_to, require_json
 from raytune_vlm.tasks.chat.media import load_media
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.language import LanguageTask
@@ -27,8 +34,30 @@ class ChatTask(LanguageTask):
     name = "chat"
     Options = ChatOptions
     Source = ChatSource
-    schema = tokens.SCHEMA
-    metrics: Mapping[str, Direction] = {"exact_match": "max", "anls": "max"}
+    schema = tokens.SCHEMA.append(pa.field("scores_calls", pa.bool_()))
+    metrics: Mapping[str, Direction] = {
+        "exact_match": "max",
+        "anls": "max",
+        "rouge_l": "max",
+        "cer": "min",
+        "cut_off": "min",
+    }
+    takes_json_schema = True
+
+    @classmethod
+    def source_metrics(cls, sources: Sequence[ChatSource]) -> dict[str, Direction]:
+        return dict.fromkeys(tool_scores.METRICS, "max") if any(source.each_answer for source in sources) else {}
+
+    @classmethod
+    def option_metrics(cls, options: ChatOptions) -> dict[str, Direction]:
+        if options.json_schema is None:
+            return {}
+        fields = json_scores.field_metrics(AnswerSchema(options.json_schema))
+        return dict.fromkeys(["json_valid", "field_f1", *fields], "max")
+
+    @property
+    def _answers(self) -> AnswerSchema | None:
+        return None if self.options.json_schema is None else AnswerSchema(self.options.json_schema)
 
     def reader_key(self, source: ChatSource) -> str:
         return fingerprint(self.lm.key, plug_in_source(source.format))
@@ -39,15 +68,42 @@ class ChatTask(LanguageTask):
     def read(self, record: Any, source: ChatSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
         fields = Fields(record, source.fields, labelled)
         fields.sees = sees = bool(self.family.towers)
-        rows = []
+        rows, schema = list[Row](), self._answers
         for conversation in formats.conversations(fields, source):
             conversation, media = load_media(conversation, images, source.video)
             pictures = [one for one in media if not isinstance(one, Clip)]
             conversation = with_boxes(
                 conversation, fields, pictures, self.tokeniser, self.files.config.get("model_type", "")
             )
-            rows.append(row := self.conversation_row(conversation, media, as_text(fields.get("id"))))
-            row.notes = [*row.notes, *["have no image, though the model reads images"] * (sees and not media)]
+            conversation = held_to(schema, conversation) if schema else conversation
+            name = as_text(fields.get("id"))
+            if source.each_answer:
+                rows += self._row_each(conversation, media, name)
+            else:
+                rows.append(self.conversation_row(conversation, media, name))
+            rows[-1].notes = [*rows[-1].notes, *["have no image, though the model reads images"] * (sees and not media)]
+        for target in (row.columns["answers"][0] for row in rows):
+            if schema and target:
+                require_json(after_thought(target), schema)
+        return rows
+
+    def _row_each(self, conversation: Conversation, media: list[Picture], name: str) -> list[Row]:
+        rows, uses_tools = [], conversation.tools or any(turn.calls for turn in conversation.turns)
+        for one in tool_scores.each_answer(conversation):
+            shown = sum(not isinstance(part, Text) for turn in one.turns for part in turn.parts)
+            rows.append(row := self.conversation_row(one, media[:shown], name))
+            if uses_tools and (target := after_thought(row.columns["answers"][0])):
+                syntax, called = syntax_of(self.tokeniser.template), one.turns[-1].calls
+                found = syntax and [name for name, arguments in syntax(target) if arguments is not None]
+                if found == [call["function"]["name"] for call in called]:
+                    row.columns["scores_calls"] = True
+                else:
+                    row.notes = [
+                        *row.notes,
+                        "have tool calls that cannot be read back from their text, and get no score",
+                    ]
+        for row in rows:  # so that a conversation is held out whole, even where its first image comes late
+            row.group = rows[-1].group
         return rows
 
     def question(self, prompt: str, images: Sequence[str], like: ChatSource | None) -> tuple[dict[str, Any], str]:
@@ -55,10 +111,22 @@ class ChatTask(LanguageTask):
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         target, *others = row["answers"]
-        return {"target": target or None, **({"also_right": others} if others else {})}
+        more = {"also_right": others, "scores_calls": row.get("scores_calls")}
+        return {"target": target or None, **{key: value for key, value in more.items() if value}}
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        return text_scores.score(list(map(without_thoughts, predictions)))
+        answers = list(map(without_thoughts, predictions))
+        scores = json_scores.score(answers, schema) if (schema := self._answers) else {}
+        calling = [one for one in answers if one.get("scores_calls")]
+        if calling and (syntax := syntax_of(self.tokeniser.template)):
+            scores |= tool_scores.score(calling, syntax)
+        scores |= text_scores.score(answers) | text_scores.long_form(answers)
+        return scores | {"cut_off": fmean(bool(one.get("cut_off")) for one in answers)}
+
+    def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
+        """Fields and calls come first, since a text that is nearly right may have the wrong total."""
+        scores = self.score([prediction])
+        return scores.get("field_f1", scores.get("tool_call_accuracy", 1)), scores["exact_match"], scores["anls"]
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         row = sample.row

@@ -196,3 +196,8 @@ class CreamTask(DocumentTask):
         from raytune_vlm.tasks.document.export import export
 
         return export(self.blueprint, with_weights(self.build(ON_CPU)), weights, folder, merge)
+
+    def finish_export(self, folder: str, precision: Precision | None) -> list[str]:
+        from raytune_vlm.tasks.document.export import finish
+
+        return finish(self.blueprint, folder, precision)

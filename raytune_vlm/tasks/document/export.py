@@ -8,9 +8,9 @@ from peft import PeftModel
 
 from raytune_vlm import storage
 from raytune_vlm.errors import UserError
-from raytune_vlm.models.exporting import CPU, check_logits
-from raytune_vlm.models.files import find_model
+from raytune_vlm.models.exporting import CPU, check_logits, load_written, precision_of, store_as
 from raytune_vlm.models.loading import load_model
+from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.document.blueprint import ADAPTER, MERGED, Blueprint
 from raytune_vlm.tasks.document.inputs import WORD
 from raytune_vlm.tasks.document.modeling_cream import CreamModel
@@ -35,8 +35,7 @@ def _merge(plan: Blueprint, llm: PeftModel, folder: str) -> Any:
     storage.delete(os.path.join(folder, ADAPTER))
     config = os.path.join(folder, "config.json")
     storage.write_json(config, storage.read_json(config) | {"llm_weights": MERGED})
-    written = plan.llm_settings.model_copy(update={"name": merged})
-    return load_model(find_model(written), written, "fp32", CPU)
+    return load_written(merged, plan.llm_settings)
 
 
 @torch.no_grad()
@@ -52,3 +51,13 @@ def export(plan: Blueprint, trained: Any, weights: str, folder: str, merge: bool
         llm = PeftModel.from_pretrained(llm, os.path.join(folder, ADAPTER))
         llm = _merge(plan, llm, folder) if merge else llm
     return check_logits(_logits(plan, CreamModel.from_pretrained(folder), llm), expected)
+
+
+def finish(plan: Blueprint, folder: str, precision: Precision | None) -> list[str]:
+    """Only a merged language model is rounded. Cream's own weights stay in fp32."""
+    if plan.llm and plan.writer.llm and os.path.isdir(merged := os.path.join(folder, MERGED)):
+        inputs = {"input_ids": torch.tensor([plan.writer.llm("What is the total?")])}
+        return store_as(merged, plan.llm_settings, precision or precision_of(plan.llm.config), inputs)
+    if precision not in (None, "fp32"):
+        raise UserError("--dtype: Cream is kept in fp32, but for a language model that is merged into it")
+    return []
