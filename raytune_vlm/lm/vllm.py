@@ -35,9 +35,9 @@ def _of_adapter(spec: ModelSpec, folder: str) -> Iterator[str]:
     towers = spec.family.towers_in(spec.skeleton()[0]) if spec.family.towers else {}
     inside = tuple(f"base_model.model.{root}." for modules in towers.values() for root in roots(modules))
     if any(name.startswith(inside) for name in names):
-        yield f"vLLM ignores this adapter's LoRA on the tower or projector; pass --enable-tower-connector-lora, or {_MERGE}."
+        yield f"vLLM ignores LoRA on the tower and projector; pass --enable-tower-connector-lora, or {_MERGE}."
     if spec.model.quantization:
-        yield f"This adapter was trained over {spec.model.quantization} weights; for the same answers in vLLM, {_MERGE}."
+        yield f"It was trained over {spec.model.quantization} weights; for the same answers in vLLM, {_MERGE}."
     if missing := sorted(set(spec.tokeniser.stop_ids) - _stops_of_base(spec)):
         yield f"vLLM stops at the base's end tokens; give each request stop_token_ids={missing}, or {_MERGE}."
     yield "vLLM takes the base's chat template unless given this folder's, with --chat-template chat_template.jinja."

@@ -64,6 +64,5 @@ def store_as(folder: str, settings: ModelSettings, precision: Precision, inputs:
         error = check_logits(load_written(folder, settings)(**inputs).logits, expected, _ROUNDING)
     except RunError as fault:
         raise RunError(f"in {precision}, {fault}; export it with --dtype fp32") from None
-    return [
-        f"Its weights are stored in {precision}, which moves logits of up to {expected.abs().max():.3g} by {error:.1e}."
-    ]
+    largest = float(expected.abs().max())
+    return [f"Rounding its weights to {precision} moves the logits by up to {error:.1e}; the largest is {largest:.3g}."]

@@ -72,9 +72,9 @@ def snapshot(folder: RunFolder, step: int | None, sink: Sink) -> Iterator[Snapsh
     if not folder.record():
         raise UserError(f"{folder.uri} is not a run's folder")
     if step is None and (result := folder.result() or {}).get("status") == "finished":
-        own = RunFolder(folder.path("trials", result["best"]["id"])).result() or {} if "trials" in result else result
-        scores = {stage: own[stage] for stage in ("before", "after", "test") if own.get(stage)}
-        yield Snapshot(*trained_recipe(folder.uri), own.get("best_step") or own.get("steps", 0), scores)
+        scores = {stage: result[stage] for stage in ("before", "after", "test") if result.get(stage)}
+        best = result.get("best") and RunFolder(folder.path("trials", result["best"]["id"])).result()
+        yield Snapshot(*trained_recipe(folder.uri), (best or result).get("best_step") or result["steps"], scores)
         return
     if step is None:
         sink(NoteEvent(f"The run has not finished; taking its latest checkpoint, of step {(step := _latest(folder))}."))

@@ -15,6 +15,7 @@ Call = tuple[str, str | None]  # a name, and its arguments in one spelling; None
 Syntax = Callable[[str], Iterator[Call]]
 
 _NAME = r"([\w.:/-]+)"
+_PYTHON = re.compile(r"(?s)(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end|</function_calls|\Z)")
 _DECODER = json.JSONDecoder(parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
 
 
@@ -54,9 +55,7 @@ def _in_gemma(text: str) -> Iterator[Call]:
 
 def _in_python(text: str) -> Iterator[Call]:
     """The calls are parsed, and never run."""
-    for body in re.findall(
-        r"(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end|</function_calls|\Z)", text, re.DOTALL
-    ):
+    for body in _PYTHON.findall(text):
         try:
             lines: list[Any] = [line.value for line in ast.parse(body.strip()).body if isinstance(line, ast.Expr)]
         except (SyntaxError, ValueError, RecursionError, MemoryError):

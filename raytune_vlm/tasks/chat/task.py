@@ -1,5 +1,6 @@
 """The `chat` task: conversations as its formats read them, tokenised once."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -98,10 +99,7 @@ class ChatTask(LanguageTask):
                 if found == [call["function"]["name"] for call in called]:
                     row.columns["scores_calls"] = True
                 else:
-                    row.notes = [
-                        *row.notes,
-                        "have tool calls that cannot be read back from their text, and get no score",
-                    ]
+                    row.notes = [*row.notes, "have tool calls that cannot be read back, and so are not scored"]
         for row in rows:  # so that a conversation is held out whole, even where its first image comes late
             row.group = rows[-1].group
         return rows
@@ -122,6 +120,9 @@ class ChatTask(LanguageTask):
             scores |= tool_scores.score(calling, syntax)
         scores |= text_scores.score(answers) | text_scores.long_form(answers)
         return scores | {"cut_off": fmean(bool(one.get("cut_off")) for one in answers)}
+
+    def scores_key(self) -> list[Any]:
+        return [*super().scores_key(), list(self.metrics), json.dumps(self.options.json_schema)]
 
     def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         """Fields and calls come first, since a text that is nearly right may have the wrong total."""
