@@ -10,6 +10,7 @@ from raytune_vlm.data.video import as_clip
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.collate import Collator
+from raytune_vlm.lm.grammar import require_decodable
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.tokens import Tokeniser
 from raytune_vlm.models import decoders, experts
@@ -73,6 +74,8 @@ class ModelSpec:
             raise UserError("model.attention: flash works on packs, so it needs fast.packing or fast.shared_prefix")
         if model.quantization and model.parts.get("language", "lora" if lora.rank else "full") == "full":
             raise UserError("model.quantization: quantised weights cannot train in full; use LoRA")
+        if self.options.json_schema is not None:
+            require_decodable(self.options.json_schema)
         moved = bool(self.adapter) and self.files.name != model.name
         notes = self._notes + [f"The adapter goes on {self.files.name}, which it was trained over."] * moved
         notes += experts.notes(self.files.config, model, lora, packed=not reason)

@@ -14,12 +14,14 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.inference import Prompt, SamplingParams
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
-from tests import tiny_documents
-from tests.harness import fit, ready_for
+from tests import graphs, tiny_documents
+from tests.harness import fit, join_group, ready_for, scores_of
 from tests.oracle import Oracle
 
 KINDS = ["smolvlm", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gpt2", "tiny_decoders.qwen35", "cream", "cream with llm"))]
 DRAWN = SamplingParams(temperature=1.0, top_p=0.9, n=3, seed=7, max_new_tokens=6)
+SCHEMA = {"properties": {"red": {"type": "boolean"}}, "type": "object", "required": ["red"], "additionalProperties": False}
+VALID = {'{"red": true}', '{"red": false}'}
 
 
 def questions(recipe):
@@ -147,3 +149,39 @@ def test_an_export_answers_as_its_run_did(recipe, tmp_path, merge):
     saved.unlink()
     with pytest.raises(UserError, match="export its run again"):
         load_predictor(out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_model_keeps_to_a_schema(opened, kind):
+    predictor, inputs = opened(kind)
+    found = completions(predictor, inputs[:2], replace(DRAWN, json_schema=SCHEMA, max_new_tokens=30))
+    assert {one.text for own in found for one in own} <= VALID
+
+
+@pytest.mark.slow
+def test_evaluation_and_the_predictor_keep_to_the_recipes_schema(recipe_for, tmp_path):
+    (file := tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "what", "response": {"red": True}}))
+    recipe, source = recipe_for("llama"), [{"path": str(file), "format": "pairs"}]
+    recipe |= {"data": recipe["data"] | {"train": source, "validation": source}, "chat": {"json_schema": SCHEMA}}
+    recipe["eval"]["max_new_tokens"] = 30
+    assert scores_of(recipe)["json_valid"] == 1 and load_predictor(recipe).predict([Prompt("top")])[0].value in VALID
+    with pytest.raises(UserError, match="uniqueItems"):
+        ready_for(recipe | {"chat": {"json_schema": {"type": "array", "uniqueItems": True}}})
+
+
+@pytest.mark.slow
+def test_exports_of_the_other_tasks_open(home, model, tmp_path):
+    join_group(home)
+    run = fit(tiny_documents.recipe(home, model("llama")), "train.max_steps=1", "document.inputs=pixels")
+    raytune_vlm.export(run.folder, tmp_path / "cream")
+    asked = [Prompt("what", [home / "pages/validation/image/07.png"])]
+    assert completions(load_predictor(tmp_path / "cream"), asked, DRAWN) == completions(load_predictor(run.folder), asked, DRAWN)
+    assert str(home) not in (tmp_path / "cream/raytune_vlm.json").read_text()
+
+    recipe = graphs.coloured_recipe(tmp_path)
+    run = fit(recipe, "train.max_steps=1", "eval.before=false")
+    raytune_vlm.export(run.folder, tmp_path / "graph")
+    records = {(one := json.loads(line))["id"]: one for line in (tmp_path / "graphs.jsonl").read_text().splitlines()}
+    found = load_predictor(tmp_path / "graph").predict([records[one["id"]] for one in run.predictions()])
+    assert [one.value for one in found] == pytest.approx([one["prediction"] for one in run.predictions()], abs=1e-5)
+    assert not found[0].completions

@@ -6,7 +6,7 @@ from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.files import trained_on
 from raytune_vlm.recipe import Recipe, load_recipe
-from raytune_vlm.settings import PATH
+from raytune_vlm.settings import assign
 
 FILE, _VERSION = "raytune_vlm.json", 1
 
@@ -19,17 +19,14 @@ def _for_answering(tree: dict[str, Any]) -> dict[str, Any]:
     return tree | {"model": model, "data": {"train": tree["data"]["train"][:1]}, "tracking": {}, "output": "/"}
 
 
-def _is_adapter(folder: str) -> bool:
-    return storage.exists(storage.join(folder, "adapter_config.json"))
-
-
 def write_recipe(recipe: Recipe, folder: str) -> None:
-    """Into an export. It may be published, so it does not say where the data, the run or the trackers are."""
-    tree = _for_answering(recipe.to_dict())
-    tree["model"] |= {"name": trained_on(folder)[0] if _is_adapter(folder) else "/", "init_from": None}
-    for source, given in zip(tree["data"]["train"], recipe.data.train, strict=False):
-        source |= dict.fromkeys(source.keys() & {*given.declared(PATH), "dataset", "config", "revision"})
-        source["path"] = "/"
+    """Into an export. It may be published, so it names no path; the weights' own files name their base."""
+    tree = recipe.to_dict()
+    for key in recipe.paths():
+        assign(tree, key, None)
+    tree = _for_answering(tree)
+    for source in tree["data"]["train"]:
+        source |= {"path": "/", "dataset": None, "config": None, "revision": None}
     storage.write_json(storage.join(folder, FILE), {"version": _VERSION, "recipe": tree})
 
 
@@ -43,6 +40,8 @@ def read_recipe(folder: str) -> Recipe:
     if saved["version"] > _VERSION:
         raise UserError(f"{folder} was written by a later release; upgrade raytune_vlm")
     tree = _for_answering(saved["recipe"])
-    whole = {"name": folder, "init_from": None, "quantization": None}
-    tree["model"] |= {"init_from": folder} if _is_adapter(folder) else whole
+    if storage.exists(storage.join(folder, "adapter_config.json")):
+        tree["model"] |= {"name": trained_on(folder)[0], "init_from": folder}
+    else:
+        tree["model"] |= {"name": folder, "init_from": None, "quantization": None}
     return load_recipe(tree)

@@ -9,6 +9,7 @@ from raytune_vlm.jobs.prepare.features import with_features
 from raytune_vlm.jobs.prepare.splits import SPLITS, Splits, read_splits
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.lm.sampling import GREEDY, SamplingParams
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.settings import suggest
 from raytune_vlm.tasks.protocol import Task
@@ -38,6 +39,7 @@ def score_split(
     runtime: Runtime,
     sink: Sink,
     checkpoint: tuple[str, int] | None = None,
+    sampling: SamplingParams = GREEDY,
 ) -> "Tally":
     from raytune_vlm.jobs.ray.scoring import score
     from raytune_vlm.training.evaluation import BATCH_SIZE
@@ -46,4 +48,4 @@ def score_split(
     plan = Plan.once(sets, BATCH_SIZE, recipe.eval.max_samples if name == "validation" else None)
     if (taken := sum(plan.phases[0].quotas)) < (count := splits.counts()[name]):
         sink(NoteEvent(f"Taking {taken:,} of the {count:,} {name} samples, as eval.max_samples asks."))
-    return score(runtime, recipe, task, plan, name, sink, checkpoint)
+    return score(runtime, recipe, task, plan, name, sink, checkpoint, sampling)

@@ -94,7 +94,7 @@ class _Session:
         (answer,) = self.predictor.predict([record], self.sampling, "messages", show)
         if answer.line.get("cut_off"):
             self.terminal.say("(cut off at the token limit; see --max-new-tokens)", style="yellow")
-        return self.predictor.task.message(answer.value, first_call=len(self.messages))
+        return self.predictor.task.message(answer.value, sum(len(one.get("tool_calls", ())) for one in self.messages))
 
 
 def chat(

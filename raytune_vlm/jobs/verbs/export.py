@@ -7,6 +7,7 @@ from typing import Any, get_args
 from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.mlflow_model import register_model
+from raytune_vlm.jobs.run.exported import write_recipe
 from raytune_vlm.jobs.run.snapshot import snapshot
 from raytune_vlm.models import pushing
 from raytune_vlm.models.settings import Precision
@@ -51,6 +52,7 @@ def export(
         error = task.export(saved.weights, folder, merge)
         notes = task.finish_export(folder, precision)
         write_card(folder, saved.recipe.to_dict(), saved.step, saved.scores, notes)
+        write_recipe(saved.recipe, folder)
         if push:
             pushing.require_portable(folder)
         storage.copy_folder(folder, target)  # only once it has passed the checks

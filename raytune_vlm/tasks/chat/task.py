@@ -25,6 +25,7 @@ from raytune_vlm.tasks.chat.boxes import with_boxes
 from raytune_vlm.tasks.chat.calls import syntax_of
 from raytune_vlm.tasks.chat.json_answers import held_to, require_json
 from raytune_vlm.tasks.chat.media import load_media
+from raytune_vlm.tasks.chat.replies import as_message
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Direction, Sample
@@ -106,6 +107,10 @@ class ChatTask(LanguageTask):
 
     def question(self, prompt: str, images: Sequence[str], like: ChatSource | None) -> tuple[dict[str, Any], str]:
         return {"prompt": prompt, "images": list(images), "system": like and like.system}, "pairs"
+
+    def message(self, answer: str, first_call: int = 0) -> dict[str, Any]:
+        """A prediction as the assistant's message, for the conversation to go on from. Its calls are numbered."""
+        return as_message(answer, self.tokeniser.template, first_call)
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         target, *others = row["answers"]
