@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -82,7 +83,7 @@ def test_a_stop_string_ends_an_answer_and_is_never_streamed(opened, kind):
     predictor, inputs = opened(kind)
     sampling, streamed = replace(DRAWN, max_new_tokens=10), {}
     whole = completions(predictor, inputs, sampling)
-    stop = next(one.text[3:6] for own in whole for one in own if one.text[6:] and one.text[:7].isascii())
+    stop = next(found[1] for own in whole for one in own if (found := re.search(r".([!-~]{2})", one.text)))
 
     def on_token(at, delta):
         streamed.setdefault((at, delta.sample), []).append(delta)
