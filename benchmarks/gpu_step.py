@@ -55,7 +55,11 @@ def main(words: list[str] | None = None) -> list[dict[str, Any]]:
     use_gpu(DEVICE)
     with tempfile.TemporaryDirectory() as folder:
         decoder, tower = write_model(Path(folder), arguments.tiny)
-        base = {"model": {"name": folder}, "data": {}, "train": {"epochs": EPOCHS, "global_batch_size": arguments.batch_size}}
+        base = {
+            "model": {"name": folder},
+            "data": {},
+            "train": {"epochs": EPOCHS, "global_batch_size": arguments.batch_size},
+        }
         spec = load_recipe(base).make_task().lm  # type: ignore[attr-defined]
         questions = make_questions(spec, arguments.screenshots, (112, 84) if arguments.tiny else (40 * 28, 32 * 28))
         tried = best_plain(spec, questions, arguments.batch_size, CLOCK)

@@ -1,1 +1,1 @@
-"""The GPU checks and the GPU benchmark. They need torch, torchvision, Pillow, transformers and PEFT, and no download."""
+"""The GPU checks and benchmark. They need torch, torchvision, Pillow, transformers and PEFT, and no download."""

@@ -59,7 +59,9 @@ def check_families(scratch: Path, kinds: Sequence[str], device: torch.device, ha
         if kind == "qwen3vl":
             cases += [f"{half} uncached", f"{half} fast.shared_prefix=false"]
             cases += [f"{half} model.attention=sdpa", "fp16"] * (half == "bf16")
-        yield from compare(f"tiny {kind.rpartition('.')[2]}", Path(tiny.save_model(kind, scratch / kind)), device, cases)
+        yield from compare(
+            f"tiny {kind.rpartition('.')[2]}", Path(tiny.save_model(kind, scratch / kind)), device, cases
+        )
 
 
 def race(folder: Path, arguments: Any, clock: speed.Clock, unit: Callable[[float], Row]) -> list[Row]:

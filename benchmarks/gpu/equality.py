@@ -5,12 +5,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from benchmarks.gpu.sides import Ours, Plain, Question
 from raytune_vlm.data.batches import Step
+from raytune_vlm.lm.packed import PackedModel
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.training.feed import ahead
 
@@ -89,7 +90,8 @@ def our_step(spec: Any, questions: Sequence[Question], device: torch.device, pre
             _, made = model.eval()(batch, Request(predict=True, max_new_tokens=_NEW_TOKENS))
             answers.update(zip(batch.members, made, strict=True))
     in_order = [answers[member] for member in sorted(answers)] if precision == "fp32" else []
-    return Outcome(sum(share.item() for share in shares), _gradient(adapters), in_order, len(waits), model.lm.flash)
+    loss, flash = sum(share.item() for share in shares), cast(PackedModel, model.lm).flash
+    return Outcome(loss, _gradient(adapters), in_order, len(waits), flash)
 
 
 def verdict(ours: Outcome, plain: Outcome, exact: Outcome, device: torch.device) -> dict[str, Any]:

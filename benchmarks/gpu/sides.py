@@ -76,7 +76,10 @@ class Plain:
         """Of equally long questions."""
         rows = []
         for one in questions:
-            shown, ids = one.prefix["input_ids"].shape, torch.tensor([one.ids[: None if answered else -len(one.answer)]])
+            shown, ids = (
+                one.prefix["input_ids"].shape,
+                torch.tensor([one.ids[: None if answered else -len(one.answer)]]),
+            )
             row = {
                 name: torch.nn.functional.pad(value, (0, ids.shape[1] - shown[1])) if value.shape == shown else value
                 for name, value in one.prefix.items()
@@ -84,7 +87,9 @@ class Plain:
             labels = {"labels": torch.tensor([[-100] * (ids.shape[1] - len(one.answer)) + one.answer])}
             rows.append(row | {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | (labels if answered else {}))
         joined = {name: torch.cat([row[name] for row in rows]).to(self.device) for name in rows[0]}
-        return {name: value.to(self.net.dtype) if value.is_floating_point() else value for name, value in joined.items()}
+        return {
+            name: value.to(self.net.dtype) if value.is_floating_point() else value for name, value in joined.items()
+        }
 
 
 class Ours:
@@ -121,4 +126,6 @@ class Ours:
             }
             samples.append(Sample(row, (), str.encode, features))
         pixels, padded = self.pixels(questions), not (fast.shared_prefix or fast.packing)
-        return Collator(family, lambda key: pixels[key.decode()], fast.shared_prefix, fast.packing, padded)(samples, budget)
+        return Collator(family, lambda key: pixels[key.decode()], fast.shared_prefix, fast.packing, padded)(
+            samples, budget
+        )

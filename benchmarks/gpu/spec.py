@@ -1,4 +1,4 @@
-"""What the runtime reads of a recipe, for a machine that lacks the recipe's libraries. A test holds it to the real one."""
+"""What the runtime reads of a recipe, for a machine without pydantic or pyarrow. A test compares the two."""
 
 import json
 from collections.abc import Sequence

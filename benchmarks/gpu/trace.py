@@ -155,7 +155,9 @@ class Trace(TorchDispatchMode):
         return values.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _read(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._known(tensor) if _key(tensor) in self._values else torch.full(tensor.shape, _TOKEN).to(tensor.dtype)
+        return (
+            self._known(tensor) if _key(tensor) in self._values else torch.full(tensor.shape, _TOKEN).to(tensor.dtype)
+        )
 
     def _keep(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         if tensor.is_meta and _key(tensor) not in self._values:
@@ -214,7 +216,13 @@ _math_attention = F.scaled_dot_product_attention
 
 
 def _attention(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **more: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
 ) -> torch.Tensor:
     """The kernel that CUDA chooses on an Ampere card. The meta device would always build the whole matrix."""
     scale, fused = more.get("scale"), query.is_meta and query.ndim == 4

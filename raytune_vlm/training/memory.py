@@ -1,4 +1,4 @@
-"""Shares a device's memory out. `check` and the workers both count here, so what the one says fits the other can run.
+"""Shares a device's memory out. `check` and the workers both count here, so a run fits where `check` says that it does.
 
 Budgets follow from the card's size rather than from what is free, so that a resumed run packs as the first did.
 """

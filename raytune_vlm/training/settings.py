@@ -158,7 +158,7 @@ class ScaleSettings(Settings):
     deepspeed: dict[str, Any] | None = None
     """Your own DeepSpeed JSON file. Its `auto` values come from the recipe."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward pass. Default: 1,024 on a CPU; on a GPU, from its memory. Scoring takes up to twice that."""
+    """Tokens in one forward pass. Default: 1,024 on a CPU; on a GPU, from its memory. Scoring may double it."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     loaders: int | None = Field(None, ge=1)

@@ -77,7 +77,9 @@ def in_fp16(recipe, monkeypatch, zero):
     monkeypatch.setattr(type(get_accelerator()), "is_fp16_supported", lambda self: True)
     ready = ready_for(recipe, "train.precision=fp32", f"scale.zero={zero}")
     layout = load_recipe(recipe, ["train.precision=fp16", f"scale.zero={zero}"]).layout("gpu")
-    return lambda: Engine(ready.task, ready.recipe.train, replace(layout, device="cpu"), ready.device, False), ready.task
+    return lambda: Engine(
+        ready.task, ready.recipe.train, replace(layout, device="cpu"), ready.device, False
+    ), ready.task
 
 
 def overflow(net):

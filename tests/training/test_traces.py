@@ -187,7 +187,8 @@ def test_where_check_says_that_a_run_fits_so_does_its_evaluation(real, new_token
     """Without grouped heads and with checkpointing, a token's keys and values outweigh its activations."""
     options = "scale.gradient_checkpointing=true", "fast.shared_prefix=false", f"eval.max_new_tokens={new_tokens}"
     ready = real("llava_1_5_7b", *options, prefixes=8)
-    assert (card := needs(ready) if tight else A10) <= A10
+    assert needs(ready) <= A10
+    card = needs(ready) if tight else A10
     with traced(card) as trace:
         _, (tokens, most) = budgets(ready, model := build(ready))
         maker = StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, tokens, False, most_samples=most)
