@@ -34,8 +34,8 @@ class Activations:
     def per_token(self, checkpointing: bool, sharded: bool = False) -> int:
         layer = self.in_layer + self.unfused * sharded
         own = (self.layers * self.width + layer if checkpointing else self.layers * layer) + self.elsewhere
-        if self.tower and self.tower.layers:
-            return own + self.passing + self.tower.per_token(checkpointing)
+        if self.tower and self.tower.layers:  # its backward pass works in the room that the decoder's has freed
+            return own + self.passing + self.tower.per_token(checkpointing) - self.tower.passing
         return max(own + self.passing, self._encoding)  # a frozen tower is done before the decoder begins
 
     @property
@@ -114,9 +114,10 @@ class _Part(NamedTuple):
     inputs: int
 
 
-def _attention(config: Any, normed: bool, packed: bool) -> _Part:
-    queries, keys = _attention_widths(config)
+def _attention(config: Any, modules: set[str], packed: bool) -> _Part:
+    (queries, keys), normed = _attention_widths(config), "q_norm" in modules
     kept = 2 * queries + 2 * (keys if packed else queries) + (queries + keys) * normed
+    kept += (queries + keys) * ("qkv_proj" in modules)  # the values are a view of its whole output
     kept += 4 * queries * bool(_linear_layers(config))  # such models gate its output
     return _Part(kept, (queries + keys) * normed, 8 * queries + 8 * keys, 3 * config.hidden_size + queries)
 
@@ -151,7 +152,8 @@ def _tower(model: Any, spec: Any) -> Activations | None:
     patches = _size(whole, "scale_factor", default=_size(config, "spatial_merge_size", default=2)) ** 2  # in a token
     if tokens := _size(whole, "mm_tokens_per_image"):
         patches = max((_size(config, "image_size") // patch) ** 2 // tokens, 1)
-    passing = 16 * width + 2 * inner + 18 * patch**2  # the last are its pixels
+    qwen = bool(_size(config, "spatial_merge_size"))  # which rotates in fp32, and takes two frames a patch
+    passing = (8 * width + 9 * patch**2) * (1 + qwen) + 2 * inner
     passing += layers * width * (whole.model_type == "phi3_v")  # which asks for every layer's output
     layers *= spec.model.parts.get("vision", "frozen") != "frozen"
     return Activations(layers, patches * width, patches * (12 * width + 3 * inner), passing=patches * passing)
@@ -175,7 +177,7 @@ def of_language_model(model: Any, spec: Any) -> Activations:
     names, linear = {name.rpartition(".")[2] for name, _ in model.get_decoder().named_modules()}, _linear_layers(config)
     fusable = "gate_proj" in names and getattr(config, "hidden_act", None) == "silu"
     adapted = any("experts" in target.split(".") for target in spec.lora.targets or ())
-    parts = [(layers, _mlp(config, fusable, adapted)), (layers - linear, _attention(config, "q_norm" in names, packed))]
+    parts = [(layers, _mlp(config, fusable, adapted)), (layers - linear, _attention(config, names, packed))]
     parts += [(linear, _linear_attention(config))] if linear else []
     kept, unfused, _, inputs = (sum(count * part[at] for count, part in parts) // layers for at in range(4))
     norms = (4 if "post_feedforward_layernorm" in names else 2) * width

@@ -143,7 +143,7 @@ def test_a_family_encodes_trains_and_generates(real, name):
         ("qwen3_vl_2b", "model.attention=sdpa"),
         ("qwen3_vl_2b", "lora.rank=0"),
         ("qwen3_vl_2b", "lora.dropout=0.1"),
-        ("qwen3_vl_2b", "model.parts.vision=lora"),
+        ("qwen3_vl_2b", "scale.gradient_checkpointing=true model.parts.vision=lora"),
         ("smolvlm_500m", "scale.gradient_checkpointing=true"),
         ("smolvlm_500m", "model.parts.vision=full"),
         ("gemma_3_4b", "scale.gradient_checkpointing=true model.parts.vision=lora"),
@@ -156,7 +156,8 @@ def test_the_estimate_follows_the_recipe(real, name, overrides):
     ready = real(name, *overrides.split(), layers=4, answer=2 if name.startswith(("smolvlm", "gemma")) else 40)
     with traced() as trace:
         training, scoring = against_estimates(ready, trace, build(ready), samples_of(ready))
-    assert training[0] <= training[1] <= 2.5 * training[0] + 0.5e9 and scoring[0] <= scoring[1]
+    logits = 1.1e9  # a full chunk of Gemma's
+    assert training[0] <= training[1] <= 2.5 * training[0] + logits and scoring[0] <= scoring[1]
 
 
 def budgets(ready, model):
