@@ -111,7 +111,7 @@ class TaskBuilder(ABC):
     def model_key(self) -> str:
         """Changes with the starting weights, and with any option that changes their scores on the same rows."""
 
-    def continue_run(self, model_key: str) -> None:  # noqa: B027
+    def continue_run(self, model_key: str) -> None:
         """Told the key that the run in the output folder began with, which an earlier release may have made."""
 
     @abstractmethod
