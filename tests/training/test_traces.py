@@ -143,7 +143,7 @@ def test_a_family_encodes_trains_and_generates(real, name):
         ("qwen3_vl_2b", "model.attention=sdpa"),
         ("qwen3_vl_2b", "lora.rank=0"),
         ("qwen3_vl_2b", "lora.dropout=0.1"),
-        ("qwen3_vl_2b", "model.parts.vision=lora"),
+        ("qwen3_vl_2b", "scale.gradient_checkpointing=true model.parts.vision=lora"),
         ("smolvlm_500m", "scale.gradient_checkpointing=true"),
         ("smolvlm_500m", "model.parts.vision=full"),
         ("gemma_3_4b", "scale.gradient_checkpointing=true model.parts.vision=lora"),
@@ -156,7 +156,8 @@ def test_the_estimate_follows_the_recipe(real, name, overrides):
     ready = real(name, *overrides.split(), layers=4, answer=2 if name.startswith(("smolvlm", "gemma")) else 40)
     with traced() as trace:
         training, scoring = against_estimates(ready, trace, build(ready), samples_of(ready))
-    assert training[0] <= training[1] <= 2.5 * training[0] + 0.5e9 and scoring[0] <= scoring[1]
+    logits = 1.1e9  # a full chunk of Gemma's
+    assert training[0] <= training[1] <= 2.5 * training[0] + logits and scoring[0] <= scoring[1]
 
 
 def budgets(ready, model):
@@ -187,7 +188,8 @@ def test_where_check_says_that_a_run_fits_so_does_its_evaluation(real, new_token
     """Without grouped heads and with checkpointing, a token's keys and values outweigh its activations."""
     options = "scale.gradient_checkpointing=true", "fast.shared_prefix=false", f"eval.max_new_tokens={new_tokens}"
     ready = real("llava_1_5_7b", *options, prefixes=8)
-    assert (card := needs(ready) if tight else A10) <= A10
+    assert needs(ready) <= A10
+    card = needs(ready) if tight else A10
     with traced(card) as trace:
         _, (tokens, most) = budgets(ready, model := build(ready))
         maker = StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, tokens, False, most_samples=most)
