@@ -1,9 +1,11 @@
-"""A mock of the Hugging Face hub's data sets, on loopback."""
+"""Mocks of the Hugging Face hub's data sets and uploads, on loopback."""
 
 import hashlib
 import http.server
 import json
 import threading
+from base64 import b64decode
+from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
@@ -12,6 +14,21 @@ from huggingface_hub import constants
 from raytune_vlm.data import hub
 
 NEW, OLD = "a" * 40, "b" * 40
+
+
+@contextmanager
+def _as_hub(handler, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield address
+        server.shutdown()
 
 
 def serve(tmp_path, monkeypatch):
@@ -50,16 +67,54 @@ def serve(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / node))
         hub._names_at.cache_clear()
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with _as_hub(Handler, monkeypatch):
         move_to("driver")
         state.move_to = move_to
         yield state
-        server.shutdown()
+
+
+def serve_uploads(monkeypatch):
+    """Takes models into `repositories`, each with its `private` flag and `files`. Only `token` may write."""
+    state = SimpleNamespace(repositories={}, token="hf_mock")
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not (found := state.repositories.get(name := "/".join(urlsplit(self.path).path.split("/")[3:5]))):
+                return self.answer({"error": "Repository not found"}, 404)
+            self.answer({"id": name, "private": found.private, "siblings": [{"rfilename": f} for f in found.files]})
+
+        def do_POST(self):
+            body, parts = self.rfile.read(int(self.headers["Content-Length"])), urlsplit(self.path).path.split("/")
+            if self.headers["Authorization"] != f"Bearer {state.token}":
+                return self.answer({"error": "Invalid credentials"}, 401)
+            if parts[2] == "validate-yaml":
+                return self.answer({})
+            if parts[2] == "repos":
+                asked = json.loads(body)
+                private = asked.get("private") or asked.get("visibility") == "private"
+                name = f"{asked['organization']}/{asked['name']}"
+                status = 409 if name in state.repositories else 200
+                state.repositories.setdefault(name, SimpleNamespace(private=private, files={}))
+                return self.answer({"url": f"{address}/{name}"}, status)
+            if parts[5] == "preupload":
+                mode = {"uploadMode": "regular", "shouldIgnore": False}
+                return self.answer({"files": [{"path": one["path"], **mode} for one in json.loads(body)["files"]]})
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            state.repositories[name := "/".join(parts[3:5])].files |= {
+                f["path"]: b64decode(f["content"]) for f in files
+            }
+            self.answer({"commitUrl": f"{address}/{name}/commit/{NEW}", "commitOid": NEW})
+
+        def answer(self, value, status=200):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body := json.dumps(value).encode())))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    with _as_hub(Handler, monkeypatch) as address:
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+        monkeypatch.setenv("HF_TOKEN", state.token)
+        yield state

@@ -51,7 +51,8 @@ def test_a_released_run_resumes_from_its_cache_with_other_fast_paths(released, m
 
 def test_a_released_adapter_on_a_released_full_run_scores_exports_and_loads_in_mlflow(released, tmp_path):
     folder, expected = released
-    assert scores_of(trained_recipe(folder / "lora")[0]) == approx(expected["after"], abs=1e-4)
+    scores = scores_of(trained_recipe(folder / "lora")[0])
+    assert {name: scores[name] for name in expected["after"]} == approx(expected["after"], abs=1e-4)
     assert raytune_vlm.export(folder / "lora", tmp_path / "merged", merge=True) < 1e-3
     record = json.loads((folder / "text/validation.jsonl").read_text().splitlines()[0])
     model = mlflow.pyfunc.load_model(str(folder / "mlflow-model"))

@@ -7,6 +7,7 @@ import pytest
 from raytune_vlm.jobs.sweep.trials import Sweep
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.chat.demo import write_screens
+from tests import tiny
 from tests.harness import ROOT, fit
 from tests.tasks.chat.test_formats import REVIEW
 from tests.tasks.document import test_training as test_document
@@ -56,6 +57,20 @@ def test_paper_reviews(shipped, tmp_path):
     assert run.result["after"].keys() == {"loss"} and run.result["after"]["loss"] < run.result["before"]["loss"]
 
 
+def test_receipts(shipped, tmp_path):
+    (tmp_path / "data").mkdir()
+    with open(tmp_path / "data/receipts.jsonl", "w") as file:
+        for n in range(5):
+            tiny.picture(tmp_path / f"data/{n}.png", n)
+            answer = {"total": f"{n}.50", "company": "A & B", "date": "09/01/2019", "address": "NO.2, JALAN 3/2"}
+            print(json.dumps({"image": f"{n}.png", "answer": answer}), file=file)
+    recipe = shipped("receipts", "smolvlm", "model.processor.size.longest_edge=64", "train.epochs=2")
+    run = fit(recipe.to_dict())
+    assert run.predictions()[0]["target"].startswith('{"company": "A & B", "date"')
+    assert run.result["after"]["json_valid"] == run.result["after"]["field_f1_total"] == 0  # two tokens are too few
+    assert run.result["after"]["loss"] < run.result["before"]["loss"]
+
+
 def test_the_sweeps_trials(shipped, tmp_path):
     write_screens(tmp_path / "data", "train", 3)
     sweep = Sweep(shipped("sweep", "smolvlm"))
@@ -73,7 +88,7 @@ def test_every_recipe_is_run_by_some_test():
     def cases(test):
         return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
 
-    run = {"visual-chat", "paper-reviews", "sweep", *FAMILIES}
+    run = {"visual-chat", "paper-reviews", "receipts", "sweep", *FAMILIES}
     run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
     for task, tests in (("gui", test_gui_training), ("document", test_document)):
         run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}

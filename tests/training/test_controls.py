@@ -230,7 +230,7 @@ def test_starting_from_an_earlier_run(recipe, first, second):
 
 def test_an_earlier_adapter_that_does_not_fit_is_refused(recipe):
     earlier = fit(recipe, *SHORT)
-    for change in ("lora.rank=8", "lora.targets=[q_proj]"):
+    for change in ("lora.rank=0", "lora.targets=[q_proj]"):
         with pytest.raises(UserError, match="export --merge"):
             ready_for(recipe, f"model.init_from={earlier.folder}", change)
 
