@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Recipe", "RunError", "UserError", "load_predictor", "load_recipe"]
 __all__ += ["chat", "check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "prepare": "jobs.verbs.check", "load_predictor": "jobs.run.answer"}
+_HOMES = {
+    "Recipe": "recipe",
+    "load_recipe": "recipe",
+    "prepare": "jobs.verbs.check",
+    "load_predictor": "jobs.run.answer",
+}
 former_names.install()
 
 

@@ -27,7 +27,7 @@ class _Section(SimpleNamespace):
 class BareSpec:
     """Takes the place of `ModelSpec` for a local model. Its answers are token ids, since its samples are."""
 
-    adapter = None
+    adapter, options = None, SimpleNamespace(json_schema=None)
     tokeniser = SimpleNamespace(stop_ids=[0], text=lambda ids, **_: ids)
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:

@@ -56,7 +56,7 @@ class GenericModel(LanguageModel):
         with module.register_forward_pre_hook(narrow) if module is not None else nullcontext():
             yield narrowed
 
-    def generate(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any = bool) -> None:
+    def _finish(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any) -> None:
         """The batch runs once for each answer to a prompt: only the model knows how to repeat its inputs."""
 
         def prompts(rows: torch.Tensor) -> list[torch.Tensor]:

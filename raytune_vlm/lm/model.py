@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import torch
 
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.drafts import Detokeniser, Draft
 from raytune_vlm.lm.encoder import speed_up_tower
 from raytune_vlm.models import kernels, tuning
 from raytune_vlm.models.footprint import FILL, MOST_TOKENS, PROCESS_BYTES
@@ -34,6 +35,11 @@ class Prefill:
     hidden: Any = None  # [places, width]
     layout: Any = None
     cache: Any = None
+
+
+def answered_rows(batch: Batch) -> Sequence[int]:
+    """The row of each member. Branches of earlier answers, and a filler's row, are not among them."""
+    return batch.info.get("scored", range(len(batch.info["lengths"])))[: len(batch.members)]
 
 
 class LanguageModel(ABC):
@@ -66,11 +72,26 @@ class LanguageModel(ABC):
     def log_probs(self, prefill: Prefill) -> torch.Tensor:
         """[labels] in fp32: those of each sample in turn, in the order of the batch's `members`."""
 
-    @abstractmethod
     def generate(
-        self, prefill: Prefill, max_new_tokens: int, any_rank: Callable[[bool], bool] = bool
-    ) -> list[list[int]]:
-        """Each sample's greedy answer to its prompt, without the end token. The prefill must be for `generating`."""
+        self,
+        prefill: Prefill,
+        drafts: Sequence[Sequence[Draft]],
+        max_new_tokens: int,
+        any_rank: Callable[[bool], bool] = bool,
+    ) -> None:
+        """Write the drafts of each of the batch's members. The prefill must be for `generating`."""
+        for row, own in zip(answered_rows(prefill.batch), drafts, strict=True):
+            for draft in own:
+                draft.begin(self.detokeniser, prefill.batch.info["prompt_lengths"][row], max_new_tokens)
+        self._finish(prefill, drafts, any_rank)
+
+    @abstractmethod
+    def _finish(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Callable[[bool], bool]) -> None:
+        """Add tokens to the drafts until each has ended."""
+
+    @functools.cached_property
+    def detokeniser(self) -> Detokeniser:
+        return Detokeniser(self.spec.tokeniser, self.stop_ids, self.spec.options.json_schema)
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:

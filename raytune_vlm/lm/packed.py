@@ -86,7 +86,7 @@ class PackedModel(LanguageModel):
             return self.net.lm_head(prefill.hidden.index_select(0, places), targets)
         return head.log_probs((logits / self._cap).tanh() * self._cap if self._cap else logits, targets)
 
-    def generate(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any = bool) -> None:
+    def _finish(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any) -> None:
         def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked, rows: list[int]) -> torch.Tensor:
             embedded = self.net.get_input_embeddings()(ids)
             return self._decode(embedded, positions, self.continuing(prefill.layout, mask, rows), prefill.cache)

@@ -91,7 +91,7 @@ class Continuation:
         self.rows, self.carried = rows, dict[int, tuple[torch.Tensor, ...]]()
 
     def keep(self, rows: Sequence[int], device: torch.device) -> "Continuation":
-        if len(rows) < self.rows:
+        if list(rows) != list(range(self.rows)):  # rows leave, or a prompt has several answers
             index, self.rows = upload(np.array(rows), device), len(rows)
             for layer, tensors in self.carried.items():
                 self.carried[layer] = tuple(x.index_select(0, index) for x in tensors)

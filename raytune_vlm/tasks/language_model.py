@@ -7,7 +7,7 @@ import torch
 
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.lm.balance import Balance
-from raytune_vlm.lm.model import LanguageModel, answered_rows
+from raytune_vlm.lm.model import LanguageModel
 from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.model import Request, TaskModel
 
@@ -27,10 +27,7 @@ class LanguageTaskModel(TaskModel):
         if not request.predict:
             return terms, []
         request = request.with_drafts(batch)
-        for row, own in zip(answered_rows(batch), request.drafts, strict=True):
-            for draft in own:
-                draft.begin(self.lm.detokeniser, batch.info["prompt_lengths"][row], request.max_new_tokens)
-        self.lm.generate(prefill, request.drafts, request.any_rank)
+        self.lm.generate(prefill, request.drafts, request.max_new_tokens, request.any_rank)
         return terms, request.texts()
 
     def token_budget(self) -> int:

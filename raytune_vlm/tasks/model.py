@@ -1,12 +1,13 @@
 """The model side of the task protocol."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from raytune_vlm.data.batches import Batch
+from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.models.tensors import cached_form, on_device
 
 if TYPE_CHECKING:
@@ -23,6 +24,15 @@ class Request:
     predict: bool = False
     max_new_tokens: int = 0
     any_rank: Callable[[bool], bool] = bool  # ask before each pass of a loop, so that all ranks make as many
+    drafts: Sequence[Sequence[Draft]] = ()  # each member's answers, which a model that generates writes
+
+    def with_drafts(self, batch: Batch) -> "Request":
+        """Where the caller gave none, a greedy one for each member."""
+        return self if self.drafts else replace(self, drafts=[[Draft()] for _ in batch.members])
+
+    def texts(self) -> list[str]:
+        """Each member's first answer, once it is written."""
+        return [own[0].completion.text for own in self.drafts if own[0].completion]
 
 
 class TaskModel(torch.nn.Module):

@@ -1,15 +1,17 @@
 """Scores a split: every sample once, whatever the number of ranks."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.drafts import Draft, drafts_of
+from raytune_vlm.lm.sampling import GREEDY, SamplingParams
 from raytune_vlm.models.gpu import use_gpu
 from raytune_vlm.models.settings import Precision
-from raytune_vlm.tasks.model import Request
+from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement, Step, TaskBuilder, TaskScorer
 from raytune_vlm.training.checkpoints import Kept
 from raytune_vlm.training.memory import SCORED_AT_ONCE
@@ -46,19 +48,43 @@ class Tally:
         return "\n".join(f"  {one['id']}: {one['prediction']!r:.200}; target {one['target']!r:.200}" for one in chosen)
 
 
+def line_of(about: Mapping[str, Any], answer: Any, drafts: Sequence[Draft]) -> dict[str, Any]:
+    """A line of predictions.jsonl, from a sample's id and reference and what the model made of it."""
+    written = [draft.completion for draft in drafts if draft.completion]
+    each = [{"prediction": one.text, **({"cut_off": True} if one.finish_reason == "length" else {})} for one in written]
+    line = {"id": about["id"], **(each[0] if each else {}), "prediction": answer, **about}
+    return line | ({"samples": each} if each[1:] else {})
+
+
 @torch.no_grad()
-def tally_step(model: Callable[..., Any], step: Step, batches: Iterable[Batch], request: Request) -> Tally:
+def tally_step(
+    model: Callable[..., Any], step: Step, batches: Iterable[Batch], request: Request, sampling: SamplingParams = GREEDY
+) -> Tally:
     tally = Tally()
     for batch in batches:
-        sums, answers = model(batch, request)
-        answered = zip((step.samples[member] for member in batch.members), answers, strict=False)
-        predictions = [{"id": one["id"], "prediction": answer, **one} for one, answer in answered]
+        samples = [step.samples[member] for member in batch.members]
+        drafts = [drafts_of(sampling, one["id"]) for one in samples]
+        sums, answers = model(batch, replace(request, drafts=drafts))
+        predictions = list(map(line_of, samples, answers, drafts))
         tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions))
     return tally
 
 
+def scoring_model(task: TaskBuilder, placement: Placement, checkpoint: tuple[str, int] | None = None) -> TaskModel:
+    """A task's model without an engine: with its starting weights, or those of a run at a step."""
+    use_gpu(placement.device)
+    torch.manual_seed(task.seed)  # as the engine does, for frozen weights that start at random
+    model = task.build(placement).to(placement.device).eval()
+    weights = Kept(checkpoint[0]).weights(checkpoint[1]) if checkpoint else model.initial_weights()
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    if checkpoint and any(shapes.get(name) != weight.shape for name, weight in weights.items()):
+        raise UserError("the checkpoint has weights that this model lacks; leave `model` and `lora` as they were")
+    model.load_state_dict(weights, strict=False)
+    return model
+
+
 class Scorer:
-    """A task's model, for scoring without an engine: with its starting weights, or those of a run at a step."""
+    """Scores steps outside training."""
 
     def __init__(
         self,
@@ -68,16 +94,10 @@ class Scorer:
         generate: bool,
         max_new_tokens: int,
         checkpoint: tuple[str, int] | None = None,
+        sampling: SamplingParams = GREEDY,
     ) -> None:
-        use_gpu(device)
-        torch.manual_seed(task.seed)  # as the engine does, for frozen weights that start at random
-        self.model = task.build(Placement(device, precision)).to(device).eval()
-        weights = Kept(checkpoint[0]).weights(checkpoint[1]) if checkpoint else self.model.initial_weights()
-        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
-        if checkpoint and any(shapes.get(name) != weight.shape for name, weight in weights.items()):
-            raise UserError("the checkpoint has weights that this model lacks; leave `model` and `lora` as they were")
-        self.model.load_state_dict(weights, strict=False)
+        self.model, self.sampling = scoring_model(task, Placement(device, precision), checkpoint), sampling
         self.request = Request(predict=generate, max_new_tokens=max_new_tokens)
 
     def __call__(self, step: Step) -> Tally:
-        return tally_step(self.model, step, step.batches, self.request)
+        return tally_step(self.model, step, step.batches, self.request, self.sampling)

@@ -86,6 +86,8 @@ def test_a_call_is_read_back_as_the_template_wrote_it(name):
 def test_predict_takes_sampling_flags(recipe_for, tmp_path):
     recipe = recipe_for("llama")
     flags = "--temperature 1.5 --top-p 0.8 -n 3 --seed 4 --stop e --max-new-tokens 9"
-    result = CliRunner().invoke(app, ["predict", write_recipe(recipe, tmp_path / "r.yaml"), "--prompt", "what", *flags.split()])
+    result = CliRunner().invoke(
+        app, ["predict", write_recipe(recipe, tmp_path / "r.yaml"), "--prompt", "what", *flags.split()]
+    )
     (expected,) = load_predictor(recipe).predict([Prompt("what")], SamplingParams(1.5, 0.8, 3, 4, "e", 9))
     assert json.loads(result.stdout) == expected.line and len(set(expected.completions)) == 3

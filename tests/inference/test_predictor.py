@@ -19,9 +19,20 @@ from tests import graphs, tiny_documents
 from tests.harness import fit, join_group, ready_for, scores_of
 from tests.oracle import Oracle
 
-KINDS = ["smolvlm", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gpt2", "tiny_decoders.qwen35", "cream", "cream with llm"))]
+KINDS = [
+    "smolvlm",
+    *(
+        pytest.param(kind, marks=pytest.mark.slow)
+        for kind in ("gpt2", "tiny_decoders.qwen35", "cream", "cream with llm")
+    ),
+]
 DRAWN = SamplingParams(temperature=1.0, top_p=0.9, n=3, seed=7, max_new_tokens=6)
-SCHEMA = {"properties": {"red": {"type": "boolean"}}, "type": "object", "required": ["red"], "additionalProperties": False}
+SCHEMA = {
+    "properties": {"red": {"type": "boolean"}},
+    "type": "object",
+    "required": ["red"],
+    "additionalProperties": False,
+}
 VALID = {'{"red": true}', '{"red": false}'}
 
 
@@ -176,7 +187,9 @@ def test_exports_of_the_other_tasks_open(home, model, tmp_path):
     run = fit(tiny_documents.recipe(home, model("llama")), "train.max_steps=1", "document.inputs=pixels")
     raytune_vlm.export(run.folder, tmp_path / "cream")
     asked = [Prompt("what", [home / "pages/validation/image/07.png"])]
-    assert completions(load_predictor(tmp_path / "cream"), asked, DRAWN) == completions(load_predictor(run.folder), asked, DRAWN)
+    assert completions(load_predictor(tmp_path / "cream"), asked, DRAWN) == completions(
+        load_predictor(run.folder), asked, DRAWN
+    )
     assert str(home) not in (tmp_path / "cream/raytune_vlm.json").read_text()
 
     recipe = graphs.coloured_recipe(tmp_path)

@@ -8,6 +8,7 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.models.exporting import ON_CPU
 from raytune_vlm.tasks.steps import StepMaker
 from tests.harness import fit, ready_for, said
+from tests.lm.test_model import greedy
 from tests.training.test_families import WholeSample, assert_same, follow
 
 pytestmark = pytest.mark.slow
@@ -74,4 +75,4 @@ def test_a_prompt_that_sees_itself_both_ways_does_not_see_the_answer(recipe_for)
         expected += logits.log_softmax(-1)[places, targets].tolist()
         answers.append([int(logits[batch.info["prompt_lengths"][row] - 1].argmax())])
     assert lm.log_probs(prefill).tolist() == approx(expected, abs=1e-5)
-    assert lm.generate(prefill, 1) == answers
+    assert greedy(lm, batch, 1) == answers

@@ -8,6 +8,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 
 from raytune_vlm.data.plan import Plan
+from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.models.exporting import ON_CPU
 from raytune_vlm.tasks.steps import StepMaker
 from tests.harness import ready_for
@@ -21,6 +22,12 @@ def loaded(recipe, *overrides):
     return ready.task.load(ON_CPU), step
 
 
+def greedy(lm, batch, tokens):
+    """Each member's answer, without its end token."""
+    lm.generate(lm.prefill(batch, generating=True), drafts := [[Draft()] for _ in batch.members], tokens)
+    return [[token for token in draft.ids if token not in lm.stop_ids] for (draft,) in drafts]
+
+
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen3vl", "gpt2"])
 @torch.no_grad()
 def test_each_samples_log_probabilities_and_answer_are_those_of_transformers(recipe_for, kind):
@@ -30,7 +37,7 @@ def test_each_samples_log_probabilities_and_answer_are_those_of_transformers(rec
         sums, counts = zip(*map(oracle.loss, names), strict=True)
         own = lm.log_probs(lm.prefill(batch)).split(counts)
         torch.testing.assert_close([-one.sum() for one in own], list(sums))
-        answers = lm.generate(lm.prefill(batch, generating=True), 4)
+        answers = greedy(lm, batch, 4)
         assert list(map(lm.spec.tokeniser.text, answers)) == [oracle.answer(name, 4) for name in names]
 
 

@@ -35,7 +35,11 @@ THOUGHTS = {  # a template, its special tokens, and how it writes a thought befo
     "in tokens": ("qwen3", ("<think>", "</think>"), "<think>\nOf {tea}\n</think>\n\n"),
     "empty": ("qwen3", (), "<think>\n\n</think>\n\n"),
     "prompted": ("qwen3_5_think", (), "Of {tea}\n</think>\n\n"),
-    "channels": ("gptoss", MARKED, "<|channel|>analysis<|message|>Of tea<|end|><|start|>assistant<|channel|>final<|message|>"),
+    "channels": (
+        "gptoss",
+        MARKED,
+        "<|channel|>analysis<|message|>Of tea<|end|><|start|>assistant<|channel|>final<|message|>",
+    ),
 }
 
 
@@ -75,7 +79,10 @@ def test_draws_follow_transformers_distribution(temperature, top_p):
     assert not shares[expected == 0].any()
 
 
-@pytest.mark.parametrize("bad", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"n": 0}, {"stop": [""]}, {"max_new_tokens": 0}])
+@pytest.mark.parametrize(
+    "bad",
+    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"n": 0}, {"stop": [""]}, {"max_new_tokens": 0}],
+)
 def test_settings_out_of_range_are_refused(bad):
     with pytest.raises(UserError, match=next(iter(bad))):
         SamplingParams(**bad)

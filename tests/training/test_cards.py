@@ -10,7 +10,7 @@ from pytest import approx
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.ray import cards
 from raytune_vlm.jobs.ray.runtime import Runtime
-from raytune_vlm.jobs.run.answer import Answerer
+from raytune_vlm.jobs.run.answer import load_predictor
 from raytune_vlm.models import gpu
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.training.engine import Engine
@@ -30,12 +30,12 @@ def test_an_unusable_gpu_is_refused_before_anything_runs_on_it(recipe, precision
 @no_gpu
 def test_a_prompt_is_never_answered_on_the_cpu_without_a_word(recipe, monkeypatch, capsys):
     monkeypatch.setattr(cards, "installed", lambda: False)
-    assert Answerer(load_recipe(recipe, ["scale.device=gpu"]))._load().model.placement.device.type == "cpu"
+    assert load_predictor(recipe, ["scale.device=gpu"]).model.placement.device.type == "cpu"
     assert "the CPU answers" in capsys.readouterr().err
     monkeypatch.setattr(cards, "installed", lambda: True)
     with pytest.raises(UserError, match=r"scale\.device=cpu"):
-        Answerer(load_recipe(recipe))._load()
-    assert Answerer(load_recipe(recipe, ["scale.device=cpu"]))._load().model.placement.precision == "fp32"
+        load_predictor(recipe)
+    assert load_predictor(recipe, ["scale.device=cpu"]).model.placement.precision == "fp32"
 
 
 def test_a_card_that_ray_cannot_count_is_not_passed_over(recipe, monkeypatch):

@@ -13,6 +13,7 @@ from raytune_vlm.models.exporting import ON_CPU
 from raytune_vlm.tasks.steps import StepMaker
 from tests.gui_data import SHORT, steps_of, write_showui
 from tests.harness import fit, on_two_ranks, read_run, ready_for, said
+from tests.lm.test_model import greedy
 from tests.models.test_attention import ReferenceKernel
 from tests.oracle import Oracle
 from tests.training.test_guarantees import assert_peft_loads
@@ -48,7 +49,7 @@ def assert_one_pass_matches(recipe, oracle, *overrides, training=False):
     assert batch.info["padded"] == training and (training or max(batch.info["reused"]) > 1)
     if not training:
         with torch.no_grad():
-            answers = lm.generate(lm.prefill(batch, generating=True), 12)  # past the window
+            answers = greedy(lm, batch, 12)  # past the window
         assert list(map(lm.spec.tokeniser.text, answers)) == [oracle.answer(name, 12) for name in names]
     return lm
 
@@ -96,7 +97,7 @@ def test_linear_attention_generates_from_selected_tokens_what_it_would_compute_a
     )
     lm, (batch,), states = ready.task.load(ON_CPU), steps_of(ready, False, "validation")[0].batches, []
     lm.decoder.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state[0]))
-    first = lm.generate(lm.prefill(batch, generating=True), 2)[0][0]
+    first = greedy(lm, batch, 2)[0][0]
     batch.arrays["ids"][0, at := batch.info["prompt_lengths"][0]] = first
     lm.prefill(batch)
     assert len(batch.arrays["kept"]) < len(states[0])

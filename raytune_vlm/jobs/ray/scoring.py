@@ -9,15 +9,16 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.events import Sink
 from raytune_vlm.jobs.ray.datasets import follow, make_steps, on_pool, placed
 from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.lm.sampling import GREEDY, SamplingParams
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.protocol import Step, Task
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer, Tally
-from raytune_vlm.training.memory import Budget, Memory, longest_in
+from raytune_vlm.training.memory import Budget, Memory, longest_in, usual_budget
 
 
-class _Predictor:
+class _Actor:
     def __init__(self, task: Task, precision: Precision, threads: int, *request: Any) -> None:
         device = placed(precision, threads).device
         self.scorer = functools.cache(lambda: Scorer(task, device, precision, *request))
@@ -30,21 +31,29 @@ class _Predictor:
 def scoring_budget(runtime: Runtime, recipe: Recipe, task: Task, plan: Plan) -> Budget:
     layout = runtime.layout(recipe)
     if layout.device == "cpu" or not (size := task.footprint()):
-        return Budget(2 * (recipe.scale.micro_batch_tokens or (1024 if layout.device == "cpu" else 4096)))
+        return usual_budget(recipe.scale, on_gpu=layout.device != "cpu")
     memory = Memory(size, layout, recipe.scale, recipe.eval, recipe.model.quantization)
     return memory.scoring_budget(runtime.card().memory, longest_in(plan.sets))
 
 
 def score(
-    runtime: Runtime, recipe: Recipe, task: Task, plan: Plan, name: str, sink: Sink, checkpoint: tuple[str, int] | None
+    runtime: Runtime,
+    recipe: Recipe,
+    task: Task,
+    plan: Plan,
+    name: str,
+    sink: Sink,
+    checkpoint: tuple[str, int] | None,
+    sampling: SamplingParams = GREEDY,
 ) -> Tally:
     runtime.start()
     layout, scoring, tally = runtime.layout(recipe), recipe.eval, Tally()
     tokens, samples = scoring_budget(runtime, recipe, task, plan)
-    maker = StepMaker(task, plan, 0, 1, tokens, training=False, most_samples=samples)
+    maker = StepMaker(task, plan, 0, 1, tokens, training=False, most_samples=max(samples // sampling.n, 1))
     loaders = recipe.scale.most * (recipe.scale.loaders or 1)
     dataset = make_steps(maker, range(1, plan.steps + 1), loaders, min(plan.steps, 4096))
-    pool = on_pool(runtime, plan.steps, task, layout.precision, scoring.generate, scoring.max_new_tokens, checkpoint)
-    for row in follow(dataset.map(_Predictor, **pool), f"Scoring {name}", sum(plan.phases[0].quotas), sink):
+    request = scoring.generate, scoring.max_new_tokens, checkpoint, sampling
+    pool = on_pool(runtime, plan.steps, task, layout.precision, *request)
+    for row in follow(dataset.map(_Actor, **pool), f"Scoring {name}", sum(plan.phases[0].quotas), sink):
         tally.add(Tally(**json.loads(row["tally"])))
     return tally

@@ -1,56 +1,76 @@
-"""Answers single prompts in this process, since starting Ray would take longer than the answer."""
+"""Opens a run, an export or a recipe for answering in this process, without Ray."""
 
+import functools
 import os
 import sys
-import tempfile
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from raytune_vlm import storage
-from raytune_vlm.data.plan import Plan
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.ray import cards
-from raytune_vlm.models.settings import Precision
-from raytune_vlm.recipe import Recipe, absolute
-from raytune_vlm.tasks.reading import collect, plan_readings, run_here
-from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.jobs.run.exported import read_recipe
+from raytune_vlm.jobs.run.saved import recipe_of, run_folder
+from raytune_vlm.models.settings import Placement
+from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
+from raytune_vlm.training.layout import Layout
+from raytune_vlm.training.memory import Budget, Memory, usual_budget
+
+if TYPE_CHECKING:
+    from raytune_vlm.inference import Predictor
+
+
+def recipe_to_predict(run: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
+    """An export may be a stranger's, so only an override lets it run code of its own."""
+    if (folder := run_folder(run)) and not folder.record():
+        return load_recipe(read_recipe(folder.uri), ["model.trust_remote_code=false", *overrides])
+    return load_recipe(recipe_of(run), overrides)
+
+
+def _card(recipe: Recipe, say: Callable[[str], None]) -> cards.Card | None:
+    import torch
+
+    if recipe.scale.device != "cpu" and (cards.installed() or torch.cuda.device_count()):
+        if isinstance(card := cards.probe(), UserError):
+            raise card
+        return card
+    if recipe.scale.device == "gpu":  # a run from a cluster may be asked on a laptop
+        say("scale.device is gpu, but this machine has none, so the CPU answers.")
+    return None
+
+
+def predictor_of(recipe: Recipe, say: Callable[[str], None]) -> "Predictor":
+    import torch
+
+    from raytune_vlm.inference import Predictor
+
+    task, card = recipe.make_task(), _card(recipe, say)
+    placement = Placement(torch.device("cuda" if card else "cpu"), cards.precision(recipe, card) if card else "fp32")
+    footprint = functools.cache(task.footprint)
+
+    def budget(longest: int, new_tokens: int) -> Budget:
+        if not card or not (size := footprint()):
+            return usual_budget(recipe.scale, on_gpu=bool(card))
+        scoring = recipe.eval.model_copy(update={"generate": True, "max_new_tokens": new_tokens})
+        memory = Memory(
+            size, Layout("gpu", placement.precision, 0, {}), recipe.scale, scoring, recipe.model.quantization
+        )
+        return memory.scoring_budget(card.memory, longest)
+
+    return Predictor(task, placement, recipe.eval.max_new_tokens, next(iter(recipe.data.train), None), budget)
+
+
+def load_predictor(run: RecipeLike, overrides: Iterable[str] = ()) -> "Predictor":
+    """Of a finished run's folder, an export's, or a recipe's untuned model. It takes the GPU if there is one."""
+    return predictor_of(recipe_to_predict(run, overrides), lambda text: print(text, file=sys.stderr))
 
 
 class Answerer:
-    """Loads the model for the first prompt, and keeps it."""
+    """A prompt at a time, as a line of predictions.jsonl."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.task = recipe, recipe.make_task()
-        self._scorer: Any = None
-
-    def _load(self) -> Any:
-        import torch
-
-        from raytune_vlm.training.evaluation import Scorer
-
-        wanted, device = self.recipe.scale.device, "cpu"
-        precision: Precision = "fp32"
-        if wanted != "cpu" and (cards.installed() or torch.cuda.device_count()):
-            if isinstance(card := cards.probe(), UserError):
-                raise card
-            device, precision = "cuda", cards.precision(self.recipe, card)
-        elif wanted == "gpu":  # a run from a cluster may be asked on a laptop
-            print("scale.device is gpu, but this machine has none, so the CPU answers.", file=sys.stderr)
-        return Scorer(self.task, torch.device(device), precision, True, self.recipe.eval.max_new_tokens)
+        self.predictor = load_predictor(recipe)
 
     def __call__(self, prompt: str, images: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
-        """The prompt goes through the same reader as training data, so the model sees it the same way."""
-        paths, sources = [absolute(image) for image in images], self.recipe.data.train
-        if (question := self.task.question(prompt, paths, sources[0] if sources else None)) is None:
-            raise UserError(f"the task '{self.recipe.task}' takes no prompts; predict for a split instead")
-        with tempfile.TemporaryDirectory() as folder:
-            storage.write_json(file := f"{folder}/prompt.json", question[0])
-            source = self.task.Source(path=file, format=question[1], images=storage.parent(paths[0]) if paths else None)
-            run_here(readings := plan_readings(self.task, source, folder, labelled=False))
-            if (manifest := collect(readings)).rejects:
-                raise UserError(f"the prompt cannot be used: {manifest.rejects[0]['reason']}")
-            self.task.cache = folder  # what it notes of one prompt is not worth keeping
-            self.task.fit([], [manifest.samples])
-            step = StepMaker(self.task, Plan.once([manifest.samples], 1), 0, 1, 1, training=False)(1)
-        self._scorer = self._scorer or self._load()
-        return self._scorer(step).in_order()[0]
+        from raytune_vlm.inference import Prompt
+
+        return self.predictor.predict([Prompt(prompt, images)])[0].line

@@ -12,7 +12,7 @@ from raytune_vlm import storage
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.jobs.run.answer import load_predictor
+from raytune_vlm.jobs.run.answer import predictor_of, recipe_to_predict
 from raytune_vlm.lm.sampling import GREEDY, Delta, SamplingParams
 from raytune_vlm.recipe import RecipeLike, absolute
 from raytune_vlm.reporting.terminal import Terminal, quiet
@@ -113,7 +113,7 @@ def chat(
         raise UserError("a conversation goes on from one answer, so n must be 1")
     definitions = _read_tools(tools) if tools else []
     with quiet() as (terminal, _):
-        predictor = load_predictor(run, overrides, terminal.say)
+        predictor = predictor_of(recipe_to_predict(run, overrides), terminal.say)
         if not hasattr(predictor.task, "message"):
             raise UserError(f"the task '{predictor.task.name}' holds no conversation; use `predict --prompt`")
         session, interactive = _Session(predictor, sampling, system, definitions, terminal), sys.stdin.isatty()
