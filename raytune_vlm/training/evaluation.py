@@ -14,9 +14,15 @@ from raytune_vlm.models.settings import Precision
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Batch, Placement, Step, TaskBuilder, TaskScorer
 from raytune_vlm.training.checkpoints import Kept
-from raytune_vlm.training.memory import SCORED_AT_ONCE
+from raytune_vlm.training.memory import SCORED_AT_ONCE, Budget
+from raytune_vlm.training.settings import ScaleSettings
 
 BATCH_SIZE = SCORED_AT_ONCE
+
+
+def usual_budget(scale: ScaleSettings, on_gpu: bool) -> Budget:
+    """For scoring outside training, where no card's size decides it."""
+    return Budget(2 * (scale.micro_batch_tokens or (4096 if on_gpu else 1024)))
 
 
 @dataclass

@@ -26,11 +26,6 @@ class Budget(NamedTuple):
     samples: int = SCORED_AT_ONCE
 
 
-def usual_budget(scale: ScaleSettings, on_gpu: bool) -> Budget:
-    """For scoring outside training, where no card's size decides it."""
-    return Budget(2 * (scale.micro_batch_tokens or (4096 if on_gpu else 1024)))
-
-
 @dataclass(frozen=True)
 class Memory:
     """Of one worker's device, in bytes."""

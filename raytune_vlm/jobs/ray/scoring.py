@@ -14,8 +14,8 @@ from raytune_vlm.models.settings import Precision
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.protocol import Step, Task
 from raytune_vlm.tasks.steps import StepMaker
-from raytune_vlm.training.evaluation import Scorer, Tally
-from raytune_vlm.training.memory import Budget, Memory, longest_in, usual_budget
+from raytune_vlm.training.evaluation import Scorer, Tally, usual_budget
+from raytune_vlm.training.memory import Budget, Memory, longest_in
 
 
 class _Actor:

@@ -13,7 +13,7 @@ from raytune_vlm.jobs.run.saved import recipe_of, run_folder
 from raytune_vlm.models.settings import Placement
 from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
 from raytune_vlm.training.layout import Layout
-from raytune_vlm.training.memory import Budget, Memory, usual_budget
+from raytune_vlm.training.memory import Budget, Memory
 
 if TYPE_CHECKING:
     from raytune_vlm.inference import Predictor
@@ -42,6 +42,7 @@ def predictor_of(recipe: Recipe, say: Callable[[str], None]) -> "Predictor":
     import torch
 
     from raytune_vlm.inference import Predictor
+    from raytune_vlm.training.evaluation import usual_budget
 
     task, card = recipe.make_task(), _card(recipe, say)
     placement = Placement(torch.device("cuda" if card else "cpu"), cards.precision(recipe, card) if card else "fp32")

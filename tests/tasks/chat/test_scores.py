@@ -173,9 +173,7 @@ def cer(predictions):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "direction", "best"), [("rank", "min", 2), ("grade", "max", 1)])
-def test_a_users_metric_chooses_the_weights_even_where_other_scores_are_cached(
-    recipe, monkeypatch, name, direction, best
-):
+def test_a_users_metric_chooses_the_weights_even_where_other_scores_are_cached(recipe, monkeypatch, name, direction, best):
     fit(recipe, "train.max_steps=1")
     values, seen = iter([5, 9, 3, 4]), []
     monkeypatch.setitem(globals(), name, lambda given: seen.append(given) or next(values, 0))
