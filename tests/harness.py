@@ -22,7 +22,14 @@ from raytune_vlm.jobs.prepare.splits import SPLITS, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray import cards
 from raytune_vlm.jobs.ray.runtime import Runtime
-from raytune_vlm.jobs.run.lifecycle import begin, inputs_of, recorded, require_same_settings, training_spec
+from raytune_vlm.jobs.run.lifecycle import (
+    begin,
+    inputs_of,
+    recorded,
+    require_same_inputs,
+    require_same_settings,
+    training_spec,
+)
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.tasks.features import FeatureWriter
@@ -79,7 +86,7 @@ class Ready:
     def require_same_run(self):
         """As `train` does before it resumes."""
         require_same_settings(self.recipe)
-        RunFolder(self.recipe.output).refuse_another("inputs", self.inputs(), self.inputs())
+        require_same_inputs(self.recipe, self.task, self.splits, self.sink)
 
 
 def ready_for(recipe, *overrides, sink=lambda event: None, **options):

@@ -56,3 +56,16 @@ def test_a_released_adapter_on_a_released_full_run_scores_exports_and_loads_in_m
     record = json.loads((folder / "text/validation.jsonl").read_text().splitlines()[0])
     model = mlflow.pyfunc.load_model(str(folder / "mlflow-model"))
     assert model.predict([{"prompt": record["messages"][0]["content"][0]["text"]}]) == expected["predictions"][:1]
+
+
+def test_a_released_run_whose_samples_have_changed_resumes_when_told_to(released):
+    folder, expected = released
+    file, recipe = folder / "pictures/train.jsonl", folder / "interrupted/recipe.yaml"
+    file.write_text(file.read_text().replace('"assistant", "content": "', '"assistant", "content": "red '))
+    with pytest.raises(raytune_vlm.UserError, match=r"samples of data.train.0 are not .* data.resume_if_changed=true"):
+        ready_for(recipe).require_same_run()
+    events = []
+    (ready := ready_for(recipe, "data.resume_if_changed=true", sink=events.append)).require_same_run()
+    run = fit(ready.recipe.to_dict(), f"output={ready.recipe.output}")
+    assert "goes on from its checkpoint" in said(events) and "Resuming from step 1" in said(run.events)
+    assert run.curve()[0] == approx(expected["losses"][0]) and run.curve()[1] != approx(expected["losses"][1])

@@ -76,6 +76,8 @@ class DataSettings(Settings, Generic[SourceT]):
     """Chooses the held-out share. It is apart from `train.seed` so that seeds are compared on one split."""
     max_rejected: Annotated[float, NO_RESULT] = Field(0.01, ge=0, le=1)
     """Share of a source's records that may be unusable before the job stops."""
+    resume_if_changed: Annotated[bool, NO_RESULT] = False
+    """Let a run resume although its samples are no longer those that it began with."""
     cache: Annotated[Location, PATH] = Field(default_factory=storage.user_cache)
     """Where shards and features are kept. Default: `raytune_vlm` in your cache folder."""
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from raytune_vlm import storage
-from raytune_vlm.errors import RunError
-from raytune_vlm.events import NoteEvent, Sink
+from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.events import NoteEvent, Sink, WarningEvent
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import check_trials, checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
@@ -116,6 +116,22 @@ def require_same_settings(recipe: Recipe, sweep: bool = False) -> None:
     RunFolder(recipe.output).refuse_another("settings", values, chosen, recipe.free_keys())
 
 
+def require_same_inputs(recipe: Recipe, task: Task, splits: Splits, sink: Sink) -> None:
+    """Samples change with the files, and also where a release reads or renders the same records better."""
+    folder, inputs = RunFolder(recipe.output), inputs_of(task, splits)
+    folder.refuse_another("inputs", inputs, {"model": inputs["model"]}, free=["data"])
+    began = (folder.record() or {}).get("inputs", inputs)
+    if not (changed := sorted(key for key in {*began, *inputs} if began.get(key) != inputs.get(key))):
+        return
+    what = f"the samples of {', '.join(changed)} are not those that it began with"
+    if not recipe.data.resume_if_changed:
+        raise UserError(
+            f"{folder.uri} holds a different run: {what}. Either the files have changed, or this release reads them "
+            "otherwise. Choose another output, or go on with today's samples by data.resume_if_changed=true."
+        )
+    sink(WarningEvent(f"The run goes on from its checkpoint, although {what}."))
+
+
 def begin(recipe: Recipe, task: Task, splits: Splits, sweep: bool = False) -> None:
     saved = recipe.with_revision(task.revision).to_yaml()
     RunFolder(recipe.output).begin(recipe.identity(sweep=sweep), inputs_of(task, splits), saved)
@@ -141,7 +157,7 @@ def run_in_folder(
             if splits.faults:
                 splits.accept(terminal, None if folder.record() else folder.path("rejects.jsonl"))
             training_plan(recipe, task, splits, recipe.tune.metric if sweep else None)
-            folder.refuse_another("inputs", inputs := inputs_of(task, splits), inputs)
+            require_same_inputs(recipe, task, splits, terminal)
             result = folder.result() or {}
             if result.get("status") != "finished" or (has_trials_left and has_trials_left()):
                 runtime.require_room()
