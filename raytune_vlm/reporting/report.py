@@ -85,7 +85,7 @@ def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | 
         result=result,
         stages=stages,
         metrics=list(dict.fromkeys(name for scores in stages.values() for name in scores)),
-        directions={"loss": "min", **(scored.task.metrics if scored else {})},
+        directions=scored.task.directions if scored else {"loss": "min"},
         examples=choose_examples(folder.path("predictions.jsonl"), scored),
         **values,
     )

@@ -17,6 +17,7 @@ from raytune_vlm.former_names import FormerTaskNames
 from raytune_vlm.models.footprint import Footprint
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Placement, Precision
 from raytune_vlm.settings import Settings
+from raytune_vlm.tasks.custom_metrics import CustomMetric
 from raytune_vlm.tasks.view import Figure, Piece, View
 
 if TYPE_CHECKING:
@@ -122,6 +123,12 @@ class TaskBuilder(ABC):
         """Write a run's weights into a local folder, check them, and return the largest error in the logits."""
         raise NotImplementedError
 
+    def finish_export(self, folder: str, precision: Precision | None) -> list[str]:
+        """Store what `export` wrote in this precision, or else in the base's. Return what its user should know."""
+        if precision not in (None, "fp32"):
+            raise UserError("--dtype: this task's models are kept in fp32")
+        return []
+
 
 class TaskScorer(ABC):
     """Says what the loss is made of, and scores predictions."""
@@ -129,6 +136,21 @@ class TaskScorer(ABC):
     terms: Mapping[str, float] = {"loss": 1.0}  # loss = Σ coefficient * sum / the global step's weight
     metrics: Mapping[str, Direction] = {}  # what `score` returns, and which way is better
     scores_non_ema: ClassVar[bool] = False  # the default of `eval.plain`: whether a second pass is cheap
+    custom_metrics: Sequence[CustomMetric] = ()  # the recipe's `eval.metrics`
+
+    @property
+    def directions(self) -> dict[str, Direction]:
+        """Of the loss, the task's metrics and the user's."""
+        return {"loss": "min", **self.metrics, **{one.name: one.direction for one in self.custom_metrics}}
+
+    def scores_key(self) -> list[Any]:
+        """What decides the scores, beside the model and the rows. It is empty where nothing else does."""
+        return [(one.function, one.source()) for one in self.custom_metrics]
+
+    @classmethod
+    def option_metrics(cls, options: Any) -> dict[str, Direction]:
+        """What `score` returns beside `metrics` with these `Options`."""
+        return {}
 
     @classmethod
     def source_metrics(cls, sources: Sequence[Any]) -> dict[str, Direction]:

@@ -15,6 +15,7 @@ from raytune_vlm.jobs.prepare.splits import read_splits
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.saved import checkpoint_of, starting_from, trained_recipe
 from raytune_vlm.recipe import Recipe, load_recipe
+from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Task, TaskReader
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import read_metrics
@@ -33,9 +34,10 @@ def _as_trained(recipe: Recipe, folder: RunFolder, sink: Sink) -> Task:
     task, then = recipe.make_task(), (folder.record() or {})["inputs"]
     task.continue_run(then["model"])
     now: dict[str, str] = {}
-    if type(task).fit is not TaskReader.fit:  # its vocabulary or labels come from the data
+    learns = type(task).fit is not TaskReader.fit and not isinstance(task, LanguageTask)
+    if learns or task.needs_fit():  # its vocabulary or labels come from the data
         now = read_splits(task, recipe.data, Runtime(recipe.scale), sink, without_ray=sys.maxsize).fingerprints()
-    changed = [key for key, value in now.items() if then.get(key) != value]
+    changed = [key for key, value in now.items() if then.get(key) != value and not recipe.data.resume_if_changed]
     if changed or task.model_key() != then["model"]:
         raise UserError(f"{[*changed, 'model'][0]} has changed since {folder.uri} began, and its checkpoints need it")
     return task

@@ -127,7 +127,9 @@ class ChatTask(LanguageTask):
     def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         """Fields and calls come first, since a text that is nearly right may have the wrong total."""
         scores = self.score([prediction])
-        return scores.get("field_f1", scores.get("tool_call_accuracy", 1)), scores["exact_match"], scores["anls"]
+        names = dict.fromkeys(["field_f1", "tool_call_accuracy", *self.metrics])
+        ranked = (name for name in names if name in scores and name not in ("rouge_l", "cer", "cut_off"))
+        return tuple(-scores[name] if self.metrics.get(name) == "min" else scores[name] for name in ranked)
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         row = sample.row

@@ -38,10 +38,12 @@ def files_of(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("kind", ["adapter", "model", "graph"])
+@pytest.mark.parametrize("kind", ["adapter", "model", "graph", "on a run"])
 def test_a_checkpoint_exports_as_a_run_that_ended_there_would(recipe_for, tmp_path, kind):
     recipe = graphs.coloured_recipe(tmp_path) if kind == "graph" else recipe_for("llama")
     settings = *QUICK, "train.ema=0.5", "train.schedule=constant", *["lora.rank=0"] * (kind == "model")
+    if kind == "on a run":  # whose weights, and not those of model.name, are the base
+        settings += (f"model.init_from={fit(recipe, *QUICK, 'lora.rank=0').folder}",)
     ended, stopped = fit(recipe, *settings), fit(recipe, *settings, "train.max_steps=3", signal=stop_at(2))
     before = files_of(stopped.folder)
     raytune_vlm.export(stopped.folder, tmp_path / "stopped")

@@ -98,6 +98,12 @@ def test_field_f1_counts_values_over_the_whole_set():
     assert json_scores.score([other], schema) == {"json_valid": 1, "field_f1": 1, "field_f1_shop": 1}
 
 
+def test_a_wrong_field_ranks_below_a_right_answer_in_other_words(recipe):
+    wrong, spaced = lines(('{"shop": "B"}', '{"shop": "A"}'), ('{"shop":"A","paid":null}', '{"shop": "A"}'))
+    task = load_recipe(recipe, [HELD]).make_task()
+    assert task.sort_key(wrong) < task.sort_key(spaced) and task.score([wrong])["anls"] > 0.9
+
+
 def test_a_schema_that_holds_itself_has_finitely_many_fields():
     tree = AnswerSchema({"properties": {"a b": {}, "a_b": {}, "below": {"items": {"$ref": "#"}}}})
     assert list(json_scores.field_metrics(tree)) == ["field_f1_a_b", "field_f1_a_b_", "field_f1_below"]
@@ -173,7 +179,9 @@ def cer(predictions):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "direction", "best"), [("rank", "min", 2), ("grade", "max", 1)])
-def test_a_users_metric_chooses_the_weights_even_where_other_scores_are_cached(recipe, monkeypatch, name, direction, best):
+def test_a_users_metric_chooses_the_weights_even_where_other_scores_are_cached(
+    recipe, monkeypatch, name, direction, best
+):
     fit(recipe, "train.max_steps=1")
     values, seen = iter([5, 9, 3, 4]), []
     monkeypatch.setitem(globals(), name, lambda given: seen.append(given) or next(values, 0))
