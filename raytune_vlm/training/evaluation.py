@@ -57,6 +57,8 @@ class Tally:
 def line_of(about: Mapping[str, Any], answer: Any, drafts: Sequence[Draft]) -> dict[str, Any]:
     """A line of predictions.jsonl, from a sample's id and reference and what the model made of it."""
     written = [draft.completion for draft in drafts if draft.completion]
+    if not written and drafts[0].params != GREEDY:
+        raise UserError("this model writes no text, so it takes no sampling settings")
     each = [{"prediction": one.text, **({"cut_off": True} if one.finish_reason == "length" else {})} for one in written]
     line = {"id": about["id"], **(each[0] if each else {}), "prediction": answer, **about}
     return line | ({"samples": each} if each[1:] else {})

@@ -43,6 +43,12 @@ def test_each_answer_follows_the_conversation_so_far(recipe, monkeypatch, capsys
     assert len(talk(monkeypatch, recipe, "what", "/clear", "top")) == 2
 
 
+def test_a_conversation_goes_on_after_json_that_was_cut_off(recipe_for, monkeypatch):
+    recipe = recipe_for("llama") | {"chat": {"json_schema": {"const": {"colour": "red, green and blue"}}}}
+    answers = [one["content"] for one in talk(monkeypatch, recipe, "what", "top")[1::2]]
+    assert [text[:2] for text in answers] == ['{"'] * 2 and "}" not in answers[0]
+
+
 @pytest.mark.parametrize(
     ("line", "message"), [("/image absent.png", "no such file"), ("/tool 7", "no call that is waiting")]
 )

@@ -196,6 +196,8 @@ def test_exports_of_the_other_tasks_open(home, model, tmp_path):
     run = fit(recipe, "train.max_steps=1", "eval.before=false")
     raytune_vlm.export(run.folder, tmp_path / "graph")
     records = {(one := json.loads(line))["id"]: one for line in (tmp_path / "graphs.jsonl").read_text().splitlines()}
-    found = load_predictor(tmp_path / "graph").predict([records[one["id"]] for one in run.predictions()])
+    predictor = load_predictor(tmp_path / "graph")
+    found = predictor.predict([records[one["id"]] for one in run.predictions()])
     assert [one.value for one in found] == pytest.approx([one["prediction"] for one in run.predictions()], abs=1e-5)
-    assert not found[0].completions
+    with pytest.raises(UserError, match="writes no text"):
+        predictor.predict([*records.values()][:1], DRAWN)

@@ -90,7 +90,8 @@ class _Session:
         def show(_: int, delta: Delta) -> None:
             _write(self.terminal, delta.text + "\n" * bool(delta.finish_reason))
 
-        record = {"messages": [*self.messages, message], "tools": self.tools}
+        history = [one | {"train": False} for one in self.messages]  # so an answer that was cut off is no bad target
+        record = {"messages": [*history, message], "tools": self.tools}
         (answer,) = self.predictor.predict([record], self.sampling, "messages", show)
         if answer.line.get("cut_off"):
             self.terminal.say("(cut off at the token limit; see --max-new-tokens)", style="yellow")
