@@ -66,9 +66,10 @@ def main() -> None:
     report("data set", {"questions": sum(map(len, groups)), "images": len(groups)})
     chosen = groups[:: max(len(groups) // count, 1)][:count]
     recipe = WORKLOAD.recipe(Path("unused"), epochs=1)
-    predictor = raytune_vlm.load_predictor(recipe, ["scale.device=cpu"])
+    predictor: Any = raytune_vlm.load_predictor(recipe, ["scale.device=cpu"])
 
     def ours(prompts: Sequence[Prompt]) -> list[list[int]]:
+        predictor.task.tokeniser.expansion.cache_clear()  # or the second comparison would know the images' sizes
         return [list(one.completions[0].token_ids) for one in predictor.predict(prompts)]
 
     sides = {"ours": ours, "transformers": theirs(recipe, predictor.model.lm.stop_ids)}
