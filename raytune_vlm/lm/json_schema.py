@@ -127,7 +127,7 @@ class AnswerSchema:
 
     def _fields(self, node: Any, path: Path, above: frozenset[int]) -> list[Path]:
         facets = [facet for facet in self._facets(node) if id(facet) not in above]
-        above, found = above | set(map(id, facets)), []
+        above, found = above | set(map(id, facets)), list[Path]()
         for facet in facets:
             for key, inner in facet.get("properties", {}).items():
                 found += self._fields(inner, (*path, key), above) or [(*path, key)]

@@ -51,7 +51,7 @@ def _of_model(spec: ModelSpec, folder: str) -> Iterator[str]:
     config, names = storage.read_json(os.path.join(folder, "config.json")), _tensors(folder, "model")
     if not config.get("architectures") or config["architectures"] != spec.files.config.get("architectures"):
         yield f"vLLM may not know this model: its `architectures`, {config.get('architectures')}, are not the base's."
-    needed = [("tokenizer_config.json",), ("chat_template.jinja",)]
+    needed: list[tuple[str, ...]] = [("tokenizer_config.json",), ("chat_template.jinja",)]
     needed += [("processor_config.json", "preprocessor_config.json")] * bool(spec.family.towers)
     for files in needed:
         if not any(os.path.exists(os.path.join(folder, file)) for file in files):

@@ -118,7 +118,7 @@ def match_adapter(folder: str, model: Any, lora: LoraSettings) -> dict[str, torc
 def stop_ids_in(folder: str) -> list[int]:
     """Those at which `generate` stops for the model in this folder."""
     files = (storage.read_json(os.path.join(folder, name)) for name in ("generation_config.json", "config.json"))
-    config = next((one for one in files if one is not None), {})
+    config: dict[str, Any] = next((one for one in files if one is not None), {})
     own = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
     return own if isinstance(own, list) else [] if own is None else [own]
 

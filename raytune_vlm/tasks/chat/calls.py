@@ -93,5 +93,5 @@ def syntax_of(template: Template) -> Syntax | None:
     """The first that reads back a call as this template writes it."""
     call = {"type": "function", "id": "call00001", "function": {"name": "look", "arguments": {"at": "sky"}}}
     text = template.render(Conversation([Turn("user", [Text("?")]), Turn("assistant", [], [call])])).target
-    wanted = [("look", _spelled({"at": value})) for value in ("sky", "'sky'")]
-    return next((syntax for syntax in _SYNTAXES if list(syntax(text)) in ([one] for one in wanted)), None)
+    wanted: list[list[Call]] = [[("look", _spelled({"at": value}))] for value in ("sky", "'sky'")]
+    return next((syntax for syntax in _SYNTAXES if list(syntax(text)) in wanted), None)
