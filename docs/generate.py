@@ -14,6 +14,7 @@ from raytune_vlm.models.settings import LoraSettings, ModelSettings
 from raytune_vlm.recipe import Recipe, recipe_type
 from raytune_vlm.search import Range
 from raytune_vlm.settings import Settings
+from raytune_vlm.tasks.custom_metrics import CustomMetric
 from raytune_vlm.tasks.document.settings import Exercise
 from raytune_vlm.tasks.graph.settings import GraphOptions
 from raytune_vlm.tasks.registry import TASKS, find_task
@@ -72,6 +73,7 @@ def page() -> str:
         "data": table("### A source", Source),
         "train": table("### A phase", Phase)
         + f"\nA phase may also set {later}. They default to their values in `train`.\n",
+        "eval": table("### An entry in `eval.metrics`", CustomMetric),
         "tune": table("### A key in `tune.space`", Range),
     }
     sections = [INTRODUCTION, table("## Top level", Recipe)]
@@ -119,6 +121,8 @@ class AsWritten(GenerateJsonSchema):
 def shorthands() -> Iterator[tuple[str, str, Any]]:
     """The class, key and other form of each setting that a validator rewrites before its type sees it."""
     yield "ScaleSettings", "deepspeed", str
+    yield "ChatOptions", "json_schema", str
+    yield "EvalSettings", "metrics", list[str | dict]
     yield "DocumentSource", "tasks", Exercise | list[Exercise]
     for name, field in GraphOptions.model_fields.items():
         if field.annotation == list[str]:

@@ -46,6 +46,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        names = [one.name for one in self.eval.metrics]
+        for name in (name for name in names if names.count(name) > 1 or name in self._built_in_metrics()):
+            raise UserError(f"eval.metrics: there is another metric named '{name}'; rename the function")
         if self.train.best_metric:
             self.direction(self.train.best_metric, "train.best_metric")
         if self.eval.train_samples:
@@ -65,12 +68,16 @@ class Recipe(Settings):
         if not (self.data.validation or self.data.validation_share):
             raise UserError(f"{key} needs data.validation or data.validation_share")
 
-    def _source_metrics(self) -> dict[str, Direction]:
-        return find_task(self.task).source_metrics(self.data.validation or self.data.train)
+    def _added_metrics(self) -> dict[str, Direction]:
+        kind, sources = find_task(self.task), self.data.validation or self.data.train
+        return kind.option_metrics(getattr(self, kind.name)) | kind.source_metrics(sources)
+
+    def _built_in_metrics(self) -> dict[str, Direction]:
+        return {"loss": "min", **find_task(self.task).metrics, **self._added_metrics()}
 
     def direction(self, metric: str, key: str) -> Direction:
         """Which way a validation metric is better. `key` is the setting that named it."""
-        known: dict[str, Direction] = {"loss": "min", **find_task(self.task).metrics, **self._source_metrics()}
+        known = self._built_in_metrics() | {one.name: one.direction for one in self.eval.metrics}
         if metric not in known:
             raise UserError(f"{key}: there is no metric '{metric}'; {suggest(metric, known)}")
         self._require_validation(key)
@@ -81,8 +88,8 @@ class Recipe(Settings):
     def make_task(self) -> Task:
         kind = find_task(self.task)
         task = kind(self.model, self.lora, self.fast, getattr(self, kind.name))
-        task.seed, task.cache = self.train.seed, self.data.cache
-        if more := self._source_metrics():
+        task.seed, task.cache, task.custom_metrics = self.train.seed, self.data.cache, self.eval.metrics
+        if more := self._added_metrics():
             task.metrics = {**task.metrics, **more}
         return task
 
@@ -162,6 +169,8 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
             raise UserError(f"{recipe} is not a recipe: it must hold keys such as `model` and `data`")
         tree.setdefault("output", absolute(f"runs/{storage.name(file).rpartition('.')[0] or 'run'}"))
     settings.apply_overrides(tree, overrides)
+    if isinstance(tree.get("eval"), dict) and "json_schema" in tree["eval"]:  # another spelling of the key
+        assign(tree, "chat.json_schema", tree["eval"].pop("json_schema"))
     loaded = _validate(tree, base)
     if implied := implied_settings(loaded.scale.deepspeed):
         given = dict(flatten(loaded.model_dump(exclude_unset=True)))

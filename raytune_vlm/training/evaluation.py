@@ -33,7 +33,10 @@ class Tally:
     def metrics(self, task: TaskScorer) -> dict[str, float]:
         weighed = [name for name in task.terms if self.weights.get(name)]
         loss = sum(task.terms[name] * self.sums[name] / self.weights[name] for name in weighed)
-        return {"loss": loss, **(task.score(self.predictions) if self.predictions else {})}
+        if not self.predictions:
+            return {"loss": loss}
+        custom = {metric.name: metric(self.in_order()) for metric in task.custom_metrics}
+        return {"loss": loss, **task.score(self.predictions), **custom}
 
     def in_order(self) -> list[dict[str, Any]]:
         ordered = sorted(self.predictions, key=lambda one: one["place"])

@@ -182,7 +182,7 @@ class Loop:
         for split, tally in tallies.items() if self.scoring.keep_predictions else ():
             self._write_predictions(f"predictions/step-{progress.step:08d}-{split}.jsonl", tally)
         if metric := self.train.best_metric:
-            value = -metrics[metric] if self.task.metrics.get(metric) == "max" else metrics[metric]
+            value = -metrics[metric] if self.task.directions.get(metric) == "max" else metrics[metric]
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
         self._save(progress)

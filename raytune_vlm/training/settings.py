@@ -11,6 +11,7 @@ from raytune_vlm.data.settings import Share
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.models.settings import Device, Precision
 from raytune_vlm.settings import NO_RESULT, Settings, resolve_path
+from raytune_vlm.tasks.custom_metrics import CustomMetric
 
 ScheduleName = Literal["linear", "cosine", "constant", "one_cycle"]
 
@@ -124,6 +125,8 @@ class EvalSettings(Settings):
     """Predict and score answers. Without it there is only the loss, which is much faster for long answers."""
     max_new_tokens: int = Field(128, ge=1)
     """Most tokens in a generated answer."""
+    metrics: list[CustomMetric] = []
+    """Your own scores: each an import path, or a `function` with its `direction`. See scores.md#your-own-metric."""
     max_samples: PositiveInt | Annotated[float, Field(gt=0, le=1)] | None = None
     """Score only this many validation samples, or a share such as 0.25; the same each time. `predict` takes all."""
     train_samples: Annotated[int | None, NO_RESULT] = Field(None, ge=1)
@@ -139,6 +142,8 @@ class EvalSettings(Settings):
             raise ValueError("give every or every_epochs, not both")
         if not self.generate and (self.show or self.keep_predictions):
             raise ValueError("show and keep_predictions need generate")
+        if self.metrics and not self.generate:
+            raise ValueError("metrics need generate")
         return self
 
 

@@ -11,10 +11,9 @@ from safetensors.torch import load_file
 import raytune_vlm
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
-from raytune_vlm.events import NoteEvent
 from raytune_vlm.jobs.run.saved import checkpoint_of
 from raytune_vlm.training.loop import Signal
-from tests.harness import Run, fit, make_loop, on_two_ranks, read_run, scores_of, stop_at
+from tests.harness import Run, fit, make_loop, on_two_ranks, read_run, said, scores_of, stop_at
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +112,7 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning(recipe, damage):
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     resumed = fit(recipe, f"output={folder}")
-    texts = [event.text for event in resumed.events if isinstance(event, NoteEvent)]
+    texts = [text for text in said(resumed.events).splitlines() if "have no image" not in text]
     assert texts == ["The checkpoint of step 4 is damaged; falling back to the one before.", "Resuming from step 2."]
     assert resumed.curve() == fit(recipe).curve()
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from raytune_vlm import check
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.models import attention
-from raytune_vlm.models.families import Family
+from raytune_vlm.models.families.idefics import Idefics
 from raytune_vlm.training.journal import curves
 from raytune_vlm.training.schedule import learning_rate
 from raytune_vlm.training.settings import TrainSettings
@@ -196,7 +196,7 @@ def test_vision_lora_gets_gradients_under_checkpointing(recipe):
 
 
 def test_a_part_that_no_gradient_reaches_stops_the_run(recipe, monkeypatch):
-    monkeypatch.setattr(Family, "encode", torch.no_grad()(Family.encode))
+    monkeypatch.setattr(Idefics, "encode", torch.no_grad()(Idefics.encode))
     with pytest.raises(RunError, match="'vision' was asked to train"):
         fit(recipe, "model.parts.vision=lora")
 

@@ -126,6 +126,8 @@ def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) ->
 
 def training_plan(recipe: Recipe, task: Task, splits: Splits, sweep_metric: str | None = None) -> Plan:
     """Raises UserError where this data cannot train, or be judged, as the recipe asks."""
-    require_metrics(["loss", *task.metrics], recipe.train.best_metric, sweep_metric)
+    require_metrics(task.directions, recipe.train.best_metric, sweep_metric)
+    for metric in task.custom_metrics:
+        metric.load()
     task.check_data(sum(shard.images for shard in splits.shards("train")))
     return make_plan(recipe.train, recipe.data.train, splits.sets["train"])

@@ -105,7 +105,7 @@ def training_spec(recipe: Recipe, task: Task, splits: Splits, layout: Layout) ->
     scoring = recipe.eval.model_dump(include={"generate", "max_new_tokens", "max_samples"})
     model = recipe.model.model_dump(exclude={"name", "revision", "init_from", "parts", "freeze_layers"})
     data = [one.fingerprint() for one in splits.sets["validation"]]
-    key = fingerprint(recipe.task, task.model_key(), model, layout.precision, scoring, data)
+    key = fingerprint(recipe.task, task.model_key(), model, layout.precision, scoring, data, *task.scores_key())
     untuned, plan = storage.join(recipe.data.cache, "scores-v1", f"{key}.json"), training_plan(recipe, task, splits)
     settings = recipe.train, recipe.eval, recipe.scale
     return TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned)

@@ -415,7 +415,7 @@ def test_a_submission_without_ids_is_refused_before_anything_is_predicted(setup,
 def test_one_question_reads_the_ocr_beside_its_image(trained, tmp_path):
     folder, image = trained("cream").folder, tmp_path / "scan.png"
     Image.new("RGB", (200, 100), "white").save(image)
-    with pytest.raises(UserError, match=r"scan\.tsv, or an empty file"):
+    with pytest.raises(UserError, match=r"scan\.tsv, .* or an empty file"):
         raytune_vlm.predict(folder, prompt="what?", images=[image])
     (tmp_path / "scan.tsv").write_text(tiny_documents.TSV)
     (answer,) = raytune_vlm.predict(folder, prompt="what?", images=[image])
