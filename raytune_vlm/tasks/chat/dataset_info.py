@@ -38,7 +38,7 @@ def source_of(path: str, name: str) -> dict[str, Any]:
         f"has the formatting '{formatting}', which is not offered": formatting not in _COLUMNS,
         "is plain text for pre-training, without answers": given.keys() == {"prompt"} and given["prompt"] == "text",
         f"has `{min(unknown, default='')}`, which is not offered": unknown,
-        "names no file, and no data set on the Hugging Face hub": not entry.keys() & {"file_name", "hf_hub_url"},
+        "names no file, and no data set on the Hugging Face hub": not (on_hub["dataset"] or "file_name" in entry),
     }
     for reason in (reason for reason, applies in refusals.items() if applies):
         raise ValueError(f"the entry '{name}' {reason}")
