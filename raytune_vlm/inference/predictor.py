@@ -53,7 +53,6 @@ class Predictor:
     def model(self) -> TaskModel:
         return scoring_model(self.task, self.placement)
 
-    @torch.no_grad()
     def predict(
         self,
         inputs: Sequence[Input],
@@ -71,23 +70,32 @@ class Predictor:
             raise UserError(f"there are {len(inputs)} input(s), but sampling settings for {len(params)}")
         if not inputs:
             return []
-        found: dict[int, Prediction] = {}
         with tempfile.TemporaryDirectory() as folder:
-            items = InputReader(self.task, self.like, format, folder)(inputs)
-            longest = max(item.sample.row["size"] for item in items)
-            budget = self._budget(longest, max(one.n * (one.max_new_tokens or self.max_new_tokens) for one in params))
-            for places in _chunks(items, budget.samples):
-                for batch in self.task.collate([items[at].sample for at in places], budget.tokens, False):
-                    members = [places[member] for member in batch.members]
-                    drafts = [
-                        drafts_of(params[items[at].input], items[at].key, on_token and functools.partial(on_token, at))
-                        for at in members
-                    ]
-                    request = Request(predict=True, max_new_tokens=self.max_new_tokens, drafts=drafts)
-                    for at, own, answer in zip(members, drafts, self.model(batch, request)[1], strict=True):
-                        row, written = items[at].sample.row, [one.completion for one in own if one.completion]
-                        line = line_of({"id": row["id"], **self.task.reference(row)}, answer, own)
-                        found[at] = Prediction(items[at].input, written, line)
+            return self.answer(InputReader(self.task, self.like, format, folder)(inputs), params, on_token)
+
+    @torch.no_grad()
+    def answer(
+        self,
+        items: Sequence[Item],
+        params: Sequence[SamplingParams],
+        on_token: Callable[[int, Delta], None] | None = None,
+    ) -> list[Prediction]:
+        """For samples that are read already. `params` has an entry for each input."""
+        found: dict[int, Prediction] = {}
+        longest = max(item.sample.row["size"] for item in items)
+        budget = self._budget(longest, max(one.n * (one.max_new_tokens or self.max_new_tokens) for one in params))
+        for places in _chunks(items, budget.samples):
+            for batch in self.task.collate([items[at].sample for at in places], budget.tokens, False):
+                members = [places[member] for member in batch.members]
+                drafts = [
+                    drafts_of(params[items[at].input], items[at].key, on_token and functools.partial(on_token, at))
+                    for at in members
+                ]
+                request = Request(predict=True, max_new_tokens=self.max_new_tokens, drafts=drafts)
+                for at, own, answer in zip(members, drafts, self.model(batch, request)[1], strict=True):
+                    row, written = items[at].sample.row, [one.completion for one in own if one.completion]
+                    line = line_of({"id": row["id"], **self.task.reference(row)}, answer, own)
+                    found[at] = Prediction(items[at].input, written, line)
         return [found[at] for at in range(len(items))]
 
 

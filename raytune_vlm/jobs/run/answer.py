@@ -12,6 +12,7 @@ from raytune_vlm.jobs.run.exported import read_recipe
 from raytune_vlm.jobs.run.saved import recipe_of, run_folder
 from raytune_vlm.models.settings import Placement
 from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
+from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.training.layout import Layout
 from raytune_vlm.training.memory import Budget, Memory
 
@@ -38,13 +39,14 @@ def _card(recipe: Recipe, say: Callable[[str], None]) -> cards.Card | None:
     return None
 
 
-def predictor_of(recipe: Recipe, say: Callable[[str], None]) -> "Predictor":
+def predictor_of(recipe: Recipe, say: Callable[[str], None], task: Task | None = None) -> "Predictor":
+    """`task` is the recipe's, where it is made already."""
     import torch
 
     from raytune_vlm.inference import Predictor
     from raytune_vlm.training.evaluation import usual_budget
 
-    task, card = recipe.make_task(), _card(recipe, say)
+    task, card = task or recipe.make_task(), _card(recipe, say)
     placement = Placement(torch.device("cuda" if card else "cpu"), cards.precision(recipe, card) if card else "fp32")
     footprint = functools.cache(task.footprint)
 
