@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
@@ -11,6 +11,7 @@ from pydantic_core import PydanticUndefined
 
 from raytune_vlm.data.settings import Source
 from raytune_vlm.models.settings import LoraSettings, ModelSettings
+from raytune_vlm.objectives.settings import OBJECTIVES, Reward
 from raytune_vlm.recipe import Recipe, recipe_type
 from raytune_vlm.search import Range
 from raytune_vlm.settings import Settings
@@ -68,17 +69,19 @@ def nested(title: str, kind: type[Settings], prefix: str = "") -> Iterator[str]:
 
 
 def page() -> str:
-    later = ", ".join(f"`{name}`" for name in Phase.model_fields if name != "sources")
+    later = ", ".join(f"`{name}`" for name in Phase.model_fields if name not in ("sources", "objective"))
     entries = {
         "data": table("### A source", Source),
         "train": table("### A phase", Phase)
         + f"\nA phase may also set {later}. They default to their values in `train`.\n",
+        "objective: grpo": table("### An entry in `objective.rewards`", Reward),
         "eval": table("### An entry in `eval.metrics`", CustomMetric),
         "tune": table("### A key in `tune.space`", Range),
     }
     sections = [INTRODUCTION, table("## Top level", Recipe)]
     for name, kind in sections_of(Recipe):
-        sections += [table(f"## `{name}`", kind), entries.get(name, "")]
+        title = f"`{name}`" if name != "objective" else f"`objective: {kind.__name__.lower()}`"
+        sections += [table(f"## {title}", kind), entries.get(title.strip("`"), "")]
     for name, task in ((name, find_task(name)) for name in TASKS):
         sections += [table(f"## `{name}`", task.Options), *nested("### {}", task.Options, f"{name}.")]
         for key, kind, common in (("model", task.Model, ModelSettings), ("lora", task.Lora, LoraSettings)):
@@ -123,6 +126,9 @@ def shorthands() -> Iterator[tuple[str, str, Any]]:
     yield "ScaleSettings", "deepspeed", str
     yield "ChatOptions", "json_schema", str
     yield "EvalSettings", "metrics", list[str | dict]
+    yield "Grpo", "rewards", list[str | dict]
+    for kind in ("Phase", *(f"{name.title()}Recipe" for name in TASKS)):
+        yield kind, "objective", Literal[*OBJECTIVES]
     yield "DocumentSource", "tasks", Exercise | list[Exercise]
     for name, field in GraphOptions.model_fields.items():
         if field.annotation == list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,8 @@ from raytune_vlm.data.settings import DataSettings, Source
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import Device, FastSettings, LoraSettings, ModelSettings
+from raytune_vlm.objectives.feedback import require_feedback
+from raytune_vlm.objectives.settings import SFT, Objective, Paired
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.search import TuneSettings
 from raytune_vlm.settings import NO_RESULT, PATH, Location, Settings, assign, flatten, suggest
@@ -22,7 +25,7 @@ from raytune_vlm.tasks.protocol import Direction, Task
 from raytune_vlm.tasks.registry import TASKS, find_task
 from raytune_vlm.training.layout import Layout, implied_settings, settle
 from raytune_vlm.training.schedule import shares_of
-from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
+from raytune_vlm.training.settings import EvalSettings, Phase, ScaleSettings, TrainSettings
 
 _SECRET = re.compile(r"(^|_)(token|password|secret|api_key)$", re.IGNORECASE)
 
@@ -35,6 +38,8 @@ class Recipe(Settings):
     model: ModelSettings
     lora: LoraSettings = LoraSettings()
     data: DataSettings[Source]
+    objective: Objective = SFT
+    """`sft`, `dpo`, `simpo`, `orpo`, `kto` or `grpo`: the name, or `name` with its settings. Default: `sft`."""
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     fast: Annotated[FastSettings, NO_RESULT] = FastSettings()
@@ -53,8 +58,7 @@ class Recipe(Settings):
             self.direction(self.train.best_metric, "train.best_metric")
         if self.eval.train_samples:
             self._require_validation("eval.train_samples")
-        for phase in self.train.phases:
-            shares_of(phase, self.data.train)
+        self._require_feedback()
         for key, value in flatten({"model.processor": self.model.processor, "scale.deepspeed": self.scale.deepspeed}):
             last = key.rpartition(".")[2]
             if value and _SECRET.search(last) and (last in ("token", "use_auth_token") or not last.endswith("_token")):
@@ -64,13 +68,33 @@ class Recipe(Settings):
     def __reduce__(self) -> tuple[Any, tuple]:
         return load_recipe, (self.to_dict(),)
 
+    def objectives(self) -> list[Objective]:
+        """Of each phase."""
+        return [phase.objective or self.objective for phase in self.train.phases or [Phase()]]
+
+    def _require_feedback(self) -> None:
+        kind, objectives = find_task(self.task), self.objectives()
+        _require_language_model(kind, objectives)
+        if self.objective != SFT and all(phase.objective for phase in self.train.phases or [Phase()]):
+            raise UserError("objective: no phase uses it, since each has its own")
+        for phase, objective in zip(self.train.phases or [Phase()], objectives, strict=True):
+            shares = shares_of(phase, self.data.train) if self.train.phases else self.data.train
+            for source in itertools.compress(self.data.train, shares):
+                require_feedback(objective, kind.feedback(source), source.path)
+        for source in self.data.validation + self.data.test:
+            if kind.feedback(source) != "answers":
+                require_feedback(objectives[-1], kind.feedback(source), source.path)
+
     def _require_validation(self, key: str) -> None:
         if not (self.data.validation or self.data.validation_share):
             raise UserError(f"{key} needs data.validation or data.validation_share")
 
     def _added_metrics(self) -> dict[str, Direction]:
         kind, sources = find_task(self.task), self.data.validation or self.data.train
-        return kind.option_metrics(getattr(self, kind.name)) | kind.source_metrics(sources)
+        objective = self.objectives()[-1]
+        judges = any(kind.feedback(source) in objective.takes for source in sources)
+        own = objective.metrics if judges else {}
+        return {**own, **kind.option_metrics(getattr(self, kind.name)), **kind.source_metrics(sources)}
 
     def _built_in_metrics(self) -> dict[str, Direction]:
         return {"loss": "min", **find_task(self.task).metrics, **self._added_metrics()}
@@ -81,7 +105,7 @@ class Recipe(Settings):
         if metric not in known:
             raise UserError(f"{key}: there is no metric '{metric}'; {suggest(metric, known)}")
         self._require_validation(key)
-        if metric != "loss" and not self.eval.generate:
+        if metric not in ("loss", *Paired.metrics) and not self.eval.generate:
             raise UserError(f"{key}: '{metric}' needs eval.generate")
         return known[metric]
 
@@ -89,6 +113,8 @@ class Recipe(Settings):
         kind = find_task(self.task)
         task = kind(self.model, self.lora, self.fast, getattr(self, kind.name))
         task.seed, task.cache, task.custom_metrics = self.train.seed, self.data.cache, self.eval.metrics
+        task.objectives = self.objectives()
+        _require_language_model(type(task), task.objectives)
         if more := self._added_metrics():
             task.metrics = {**task.metrics, **more}
         return task
@@ -134,6 +160,11 @@ class Recipe(Settings):
         return [key for key, _ in flatten(self.declared(NO_RESULT, PATH))]
 
 
+def _require_language_model(kind: type[Task], objectives: list[Objective]) -> None:
+    for objective in (one for one in objectives if one != SFT and kind.only_sft):
+        raise UserError(f"objective: {objective.name} is for `chat`, `gui`, and `document` on a stock model")
+
+
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -168,7 +199,10 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
         if not isinstance(tree, dict):
             raise UserError(f"{recipe} is not a recipe: it must hold keys such as `model` and `data`")
         tree.setdefault("output", absolute(f"runs/{storage.name(file).rpartition('.')[0] or 'run'}"))
-    settings.apply_overrides(tree, overrides)
+    for override in overrides:
+        _spell_out_objectives(tree)
+        settings.apply_overrides(tree, [override])
+    _spell_out_objectives(tree)
     if isinstance(tree.get("eval"), dict) and "json_schema" in tree["eval"]:  # another spelling of the key
         assign(tree, "chat.json_schema", tree["eval"].pop("json_schema"))
     loaded = _validate(tree, base)
@@ -180,6 +214,13 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
             assign(tree, key, value)
         loaded = _validate(tree, base)
     return _with_checked_space(loaded, tree, base) if loaded.tune.space else loaded
+
+
+def _spell_out_objectives(tree: dict[str, Any]) -> None:
+    """So that `objective.beta` can be set or searched where the recipe says only `objective: dpo`."""
+    for key, value in list(flatten(tree)):
+        if isinstance(value, str) and re.fullmatch(r"(train\.phases\.\d+\.)?objective", key):
+            assign(tree, key, {"name": value})
 
 
 def _with_checked_space(recipe: Recipe, tree: dict[str, Any], base: str) -> Recipe:

@@ -31,7 +31,7 @@ def branches_of(sample: Sample) -> list[Sample]:
             "labelled": [False] * branch["reused"] + branch["labelled"],
             **{name: branch[name] for name in ("prompt_length", "weights")},
             **{name: row[name][: branch["media"]] for name in ("images", "grids")},
-            "group": row["group"],
+            **{name: row[name] for name in ("group", "kept") if name in row},
         }
         for branch in row.get("branches") or ()
     )

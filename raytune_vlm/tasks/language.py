@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 
 class LanguageTask(Task):
+    only_sft = False
     takes_json_schema: ClassVar[bool] = False  # whether it holds its targets to one, and scores their fields
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
@@ -86,13 +87,21 @@ class LanguageTask(Task):
     def encoded_bytes(self, grids: Sequence[Sequence[int]]) -> list[int]:
         return [4 * self.family.feature_width(self.files.config) * token_count(grid) for grid in grids]
 
+    def chats(self, samples: Sequence[Sample], training: bool) -> list[Sample]:
+        """The samples as they are worded on this visit, with `Tokens.columns`."""
+        return list(samples)
+
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        return answering_for(len(samples), self.pack(with_branches(self.chats(samples, training)), budget, training))
+
+    def pack(self, rows: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        """Batches whose members are these rows of tokens, without their branches."""
         padded = training and not (self.fast.shared_prefix or self.fast.packing)
-        batches = self.lm.collate(with_branches(samples), budget, padded)
+        batches = self.lm.collate(rows, budget, padded)
         for batch in batches if "balance" in self.terms else ():  # it counts samples, and all tokens in every layer
             batch.weights["balance"] = len(batch.info["lengths"])
             batch.arrays["needed"] = np.arange(batch.arrays["ids"].size)
-        return answering_for(len(samples), batches)
+        return batches
 
     def filler(self) -> Batch:
         row = {"tokens": [0] * 3, "labelled": [0, 0, 1], "prompt_length": 2, "grids": [], "images": [], "group": 0}

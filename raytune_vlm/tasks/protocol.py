@@ -16,6 +16,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.former_names import FormerTaskNames
 from raytune_vlm.models.footprint import Footprint
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Placement, Precision
+from raytune_vlm.objectives.settings import SFT, Feedback, Objective
 from raytune_vlm.settings import Settings
 from raytune_vlm.tasks.custom_metrics import CustomMetric
 from raytune_vlm.tasks.view import Figure, Piece, View
@@ -46,6 +47,11 @@ class TaskReader(ABC):
     @abstractmethod
     def read(self, record: Any, source: Any, images: ImageReader, labelled: bool) -> Sequence[Row]:
         """A record's samples; raise RecordError to reject it. Unless `labelled`, it may lack its answer."""
+
+    @classmethod
+    def feedback(cls, source: Any) -> Feedback:
+        """What the source's records say of their prompts, which decides the objectives that can learn from it."""
+        return "answers"
 
     def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str] | None:
         """A record that asks one question as the source `like` would, and its format. None if there are no prompts."""
@@ -137,6 +143,8 @@ class TaskScorer(ABC):
     metrics: Mapping[str, Direction] = {}  # what `score` returns, and which way is better
     scores_non_ema: ClassVar[bool] = False  # the default of `eval.plain`: whether a second pass is cheap
     custom_metrics: Sequence[CustomMetric] = ()  # the recipe's `eval.metrics`
+    objectives: Sequence[Objective] = (SFT,)  # of each phase. Every evaluation is by the last one's
+    only_sft: ClassVar[bool] = True  # other objectives need a `LanguageTask`
 
     @property
     def directions(self) -> dict[str, Direction]:

@@ -10,6 +10,7 @@ from raytune_vlm import storage
 from raytune_vlm.data.settings import Share
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.models.settings import Device, Precision
+from raytune_vlm.objectives.settings import Objective
 from raytune_vlm.settings import NO_RESULT, Settings, resolve_path
 from raytune_vlm.tasks.custom_metrics import CustomMetric
 
@@ -17,10 +18,12 @@ ScheduleName = Literal["linear", "cosine", "constant", "one_cycle"]
 
 
 class Phase(Settings):
-    """A stretch of training. Each key but `sources` means what it does under `train`, and defaults to its value."""
+    """A stretch of training. Each of its numbers means what it does under `train`, and defaults to its value."""
 
     sources: list[str] | dict[str, Share] | None = None
     """Names of the training sources it uses, or a `repeat` or `weight` for each name. Default: all."""
+    objective: Objective | None = None
+    """What it trains for. Default: the recipe's `objective`."""
     epochs: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
     epoch_samples: int | None = Field(None, ge=1)
@@ -104,7 +107,7 @@ class TrainSettings(Settings):
         """These settings as each phase changes them."""
         changed = []
         for phase in self.phases or [Phase()]:
-            given = phase.model_dump(exclude={"sources"}, exclude_none=True)
+            given = phase.model_dump(exclude={"sources", "objective"}, exclude_none=True)
             for key, rival in (("epochs", "max_steps"), ("warmup_ratio", "warmup_steps")):
                 if key in given:
                     given.setdefault(rival, None)

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class CreamTask(DocumentTask):
+    only_sft = True
+
     def __init__(self, model: DocumentModel, lora: LoraSettings, fast: FastSettings, options: DocumentOptions) -> None:
         super().__init__(model, lora, fast, options)
         self.blueprint = plan = Blueprint(model, options)

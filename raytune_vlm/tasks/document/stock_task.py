@@ -18,7 +18,7 @@ from raytune_vlm.tasks.document.page import Page, is_page, page_text
 from raytune_vlm.tasks.document.settings import DocumentModel, DocumentOptions, DocumentSource
 from raytune_vlm.tasks.document.task import DocumentTask
 from raytune_vlm.tasks.language import LanguageTask
-from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample
+from raytune_vlm.tasks.protocol import Arrays, Placement, Sample
 from raytune_vlm.tasks.view import View
 
 _CREAM_OPTIONS = ("contrastive", "overflow", "repetition_penalty")
@@ -69,9 +69,8 @@ class StockTask(DocumentTask, LanguageTask):
         row["images"] = [fingerprint(key, example.task, [page.words[at].box for at in example.painted])]
         return Sample(row, sample.seed, lambda _: picture)
 
-    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
-        chats = [self.visit(sample, training, functools.partial(self._as_chat, sample)) for sample in samples]
-        return super().collate(chats, budget, training)
+    def chats(self, samples: Sequence[Sample], training: bool) -> list[Sample]:
+        return [self.visit(sample, training, functools.partial(self._as_chat, sample)) for sample in samples]
 
     def given(self, sample: Sample, page: Page, example: Example) -> View:
         return LanguageTask.view(self, self._as_chat(sample, page, example))

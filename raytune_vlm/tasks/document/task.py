@@ -60,6 +60,7 @@ class DocumentTask(Task):
             *tokens.SCHEMA,  # for a stock model, the evaluation example's tokens
         ]
     )
+    only_sft = False
     metrics: Mapping[str, Direction] = {"anls": "max", "ned": "min", "exact_match": "max"}
 
     model: DocumentModel

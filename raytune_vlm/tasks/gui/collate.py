@@ -6,7 +6,6 @@ from dataclasses import asdict
 
 import numpy as np
 
-from raytune_vlm.lm.branches import branches_of
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.gui import uigraph
 from raytune_vlm.tasks.gui.rows import graph_of, stored_graphs
@@ -45,19 +44,16 @@ def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tupl
             keep[tokens.ids == -at - 1] = kept = uigraph.kept(labels, selection.ratio, picker)
             cells.append(Cells(labels.reshape(tokens.grids[at]), kept.reshape(tokens.grids[at])))
     columns = {**tokens.columns(), "images": keys, "group": row["group"]}
+    columns |= {"kept": keep[tokens.ids < 0].tolist()} if selects else {}  # of the screenshots' tokens
     columns |= {"asked": tokens if isinstance(tokens, Asked) else None, "cropped": bool(window), "cells": cells}
     return Sample(columns, sample.seed, image, (lambda key: cached(origin[key])) if cached else None), keep
 
 
-def branch_masks(chat: Sample, keep: np.ndarray) -> list[np.ndarray]:
-    """A branch keeps the same tokens of each screenshot as its sample."""
-    images, masks = keep[np.array(chat.row["tokens"]) < 0], []
-    for branch in branches_of(chat):
-        masks.append(mask := np.array(branch.row["tokens"]) >= 0)
-        mask[~mask] = images[: np.count_nonzero(~mask)]
-    return masks
-
-
-def mark_kept(batch: Batch, masks: Sequence[np.ndarray]) -> None:
-    stays = [masks[member][:length] for member, length in zip(batch.members, batch.info["lengths"], strict=True)]
+def mark_kept(batch: Batch, rows: Sequence[Sample]) -> None:
+    """A branch has its sample's `kept`, though it may show only the first screenshots."""
+    stays = []
+    for member, length in zip(batch.members, batch.info["lengths"], strict=True):
+        mask = np.array(rows[member].row["tokens"]) >= 0
+        mask[~mask] = rows[member].row["kept"][: np.count_nonzero(~mask)]
+        stays.append(mask[:length])
     batch.arrays["kept"] = np.unique(batch.arrays["paths"][np.concatenate(stays)])

@@ -12,14 +12,13 @@ from raytune_vlm.data.fields import Fields, as_text
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
-from raytune_vlm.lm.branches import answering_for, with_branches
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.thoughts import without_thoughts
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.gui import convention, demo, display, formats, scores
-from raytune_vlm.tasks.gui.collate import branch_masks, mark_kept, visit
+from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
@@ -130,17 +129,18 @@ class GuiTask(LanguageTask):
         finding = like.task if like and like.task in _FINDING else self.options.heaviest(_FINDING)
         return {"image": images[0], "instruction": prompt, "grounding_task": finding}, "table"
 
-    def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+    def chats(self, samples: Sequence[Sample], training: bool) -> list[Sample]:
         selection = self.options.selection
         selects = bool(selection.ratio) and (training or selection.in_evaluation)
-        chats, masks = zip(*(visit(self.viewer, sample, training, selects) for sample in samples), strict=True)
-        if not selects:
-            return super().collate(chats, budget, training)
-        batches = self.lm.collate(with_branches(chats), budget)
-        masks += tuple(mask for chat, own in zip(chats, masks, strict=True) for mask in branch_masks(chat, own))
+        return [visit(self.viewer, sample, training, selects)[0] for sample in samples]
+
+    def pack(self, rows: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
+        if not any(one.row.get("kept") for one in rows):
+            return super().pack(rows, budget, training)
+        batches = self.lm.collate(rows, budget)
         for batch in batches:
-            mark_kept(batch, masks)
-        return answering_for(len(chats), batches)
+            mark_kept(batch, rows)
+        return batches
 
     def load(self, placement: Placement) -> "LanguageModel":
         from raytune_vlm.tasks.gui.model import TokenSkippingModel
