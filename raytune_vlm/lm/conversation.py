@@ -46,6 +46,16 @@ class Conversation:
     tools: list[Any] = field(default_factory=list)
     also_right: Sequence[str] = ()  # other correct forms of the last answer
     notes: Sequence[str] = ()  # counted in the summary, each as in "3 sample(s) ..."
+    rejected: "Conversation | None" = None  # of a pair: the same prompt, with the answer that is not preferred
+    desirable: bool | None = None  # where the answer is labelled good or bad
+
+    def sides(self) -> list["Conversation"]:
+        return [self, self.rejected] if self.rejected else [self]
+
+    def prompt_turns(self) -> int:
+        """How many turns come before the first answer that is trained."""
+        answers = (at for at, turn in enumerate(self.turns) if turn.role == "assistant" and turn.trained)
+        return next(answers, len(self.turns))
 
     def opening(self) -> str:
         """The first question's text, as a key. Stored rows are grouped and split by this spelling, so it is fixed."""

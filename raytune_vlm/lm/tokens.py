@@ -14,10 +14,11 @@ import pyarrow as pa
 from raytune_vlm.data.fields import check_characters
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.video import Clip
-from raytune_vlm.errors import RecordError
+from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.branches import BRANCH
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Video
+from raytune_vlm.lm.pairs import REJECTED
 from raytune_vlm.lm.processor_inputs import ProcessorInputs
 from raytune_vlm.lm.rows import EncodedRow, RowEncoder
 from raytune_vlm.lm.settings import ChatOptions
@@ -37,6 +38,9 @@ SCHEMA = pa.schema(
         "answers": pa.list_(pa.string()),
         "weights": pa.list_(pa.float32()),
         "branches": pa.list_(BRANCH),
+        "rejected": REJECTED,
+        "rejected_answer": pa.string(),
+        "desirable": pa.bool_(),
     }
 )
 
@@ -58,13 +62,27 @@ class Tokens:
     turn: int = 0  # how many turns come before its last answer
     media: int = 0  # how many images and clips it shows; on the generic path they have no grids
     branches: Sequence["Tokens"] = ()  # earlier answers whose prompts or words differ from the history in `ids`
+    rejected: "Tokens | None" = None  # the other side of a pair
+    images: Sequence[str] = ()  # of a rejected side: the keys of those that it shows
+    desirable: bool | None = None
 
     def columns(self) -> dict[str, Any]:
         """What the collator needs of a row, beside its images and group."""
         lists = {"tokens": self.ids.tolist(), "labelled": self.labelled.tolist()}
         lists |= {"weights": self.weights} if self.weights else {}
         branches = {"branches": list(map(self._stored, self.branches))} if self.branches else {}
-        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids, **branches}
+        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids, **branches, **self._feedback()}
+
+    def _feedback(self) -> dict[str, Any]:
+        if not (other := self.rejected):
+            return {} if self.desirable is None else {"desirable": self.desirable}
+        rows = list(map(self._stored, [other, *other.branches]))
+        side = {"rows": rows, "images": list(other.images), "grids": other.grids}
+        return {"rejected": side, "rejected_answer": other.target}
+
+    def rows(self) -> list["Tokens"]:
+        """Itself and its branches, and then those of its rejected side."""
+        return [self, *self.branches, *(self.rejected.rows() if self.rejected else ())]
 
     def _reused(self, branch: "Tokens") -> int:
         most = min(int(branch.labelled.argmax()), len(self.ids))
@@ -77,7 +95,7 @@ class Tokens:
 
     def size(self) -> int:
         """How many tokens a pack holds for it."""
-        return len(self.ids) + sum(len(branch.ids) - self._reused(branch) for branch in self.branches)
+        return len(self.ids) + sum(len(branch.ids) - self._reused(branch) for branch in self.rows()[1:])
 
     def shared(self) -> int:
         """How many tokens come before the first image's end or, without one, before the first answer."""
@@ -206,9 +224,24 @@ class Tokeniser:
             ids[stops[slot] - len(expansion) : stops[slot]] = expansion
         return ids, widths, grids
 
-    def __call__(self, conversation: Conversation, pictures: Sequence[Picture]) -> Tokens:
-        _check(conversation, pictures, self.image_id is not None)
-        tokens = self._tokenise(conversation, pictures)
+    def _both(self, conversation: Conversation, pictures: Sequence[Picture], others: Sequence[Picture]) -> Tokens:
+        tokens = replace(self._tokenise(conversation, pictures), desirable=conversation.desirable)
+        if not conversation.rejected:
+            return tokens
+        rejected = replace(self._tokenise(conversation.rejected, others), images=[one.key for one in others])
+        sides = [[row.ids.tolist() for row in (side, *side.branches)] for side in (tokens, rejected)]
+        if sides[0] == sides[1] and rejected.images == [one.key for one in pictures]:
+            raise EmptyRecord("its chosen and rejected answers are the same")
+        return replace(tokens, rejected=rejected, notes=list(dict.fromkeys([*tokens.notes, *rejected.notes])))
+
+    def __call__(
+        self, conversation: Conversation, pictures: Sequence[Picture], rejected: Sequence[Picture] | None = None
+    ) -> Tokens:
+        """`rejected` are the pictures of a pair's rejected side, where it has its own."""
+        others = pictures if rejected is None else rejected
+        for side, shown in zip(conversation.sides(), (pictures, others), strict=False):
+            _check(side, shown, self.image_id is not None)
+        tokens = self._both(conversation, pictures, others)
         whole, options = tokens, self.options
         while True:
             longest = _longest(tokens)
@@ -218,13 +251,21 @@ class Tokeniser:
             if (excess := max(over, over_prompt)) <= 0:
                 return tokens
             before = (longest if over >= over_prompt else tokens).turn
-            if options.overlong == "reject" or not (shorter := self._shorten(conversation, before, excess)):
+            if options.overlong == "reject" or not (shorter := self._shorten_both(conversation, before, excess)):
                 what, key = (f"it has {len(_longest(whole).ids)}", "max_length")
                 if over <= 0:
                     what, key = f"its prompt has {whole.prompt_length}", "max_prompt_length"
                 raise TooLong(f"{what} tokens and cannot be made to fit {self.section}.{key}, {getattr(options, key)}")
             conversation = shorter
-            tokens = replace(self._tokenise(conversation, pictures), shortened=True)
+            tokens = replace(self._both(conversation, pictures, others), shortened=True)
+
+    def _shorten_both(self, conversation: Conversation, before: int, excess: int) -> Conversation | None:
+        """A pair is shortened only in the prompt that its sides have in common, and so alike."""
+        if not conversation.rejected:
+            return self._shorten(conversation, before, excess)
+        before = min(side.prompt_turns() for side in conversation.sides())
+        chosen, rejected = (self._shorten(side, before, excess) for side in conversation.sides())
+        return chosen and rejected and replace(chosen, rejected=rejected)
 
     def _shorten(self, conversation: Conversation, before: int, excess: int) -> Conversation | None:
         """In one of the turns `before` an answer."""
@@ -253,7 +294,7 @@ class Tokeniser:
 
 
 def _longest(tokens: Tokens) -> Tokens:
-    return max([tokens, *tokens.branches], key=lambda one: len(one.ids))
+    return max(tokens.rows(), key=lambda one: len(one.ids))
 
 
 def _check(conversation: Conversation, pictures: Sequence[Picture], takes_images: bool) -> None:

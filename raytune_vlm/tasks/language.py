@@ -71,15 +71,20 @@ class LanguageTask(Task):
             self.lm = current
         self.family = self.lm.family
 
-    def conversation_row(self, conversation: Conversation, pictures: list[Picture], name: str = "") -> Row:
-        tokens = self.tokeniser(conversation, pictures)
+    def conversation_row(
+        self, conversation: Conversation, pictures: list[Picture], name: str = "", rejected: list[Picture] | None = None
+    ) -> Row:
+        """`rejected` are the pictures of a pair's rejected side, where it has its own."""
+        tokens = self.tokeniser(conversation, pictures, rejected)
+        shown = {"images": [one.key for one in pictures]} if rejected else {}  # the shard stores both sides'
+        grids = [*tokens.grids, *(tokens.rejected.grids if tokens.rejected and rejected else ())]
         return Row(
-            columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right]},
+            columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right], **shown},
             size=tokens.size(),
             group=pictures[0].key if pictures else fingerprint(conversation.opening()),  # as it was before shortening
             shared=tokens.shared(),
-            images=pictures,
-            encoded_bytes=self.encoded_bytes(tokens.grids),
+            images=[*pictures, *(rejected or ())],
+            encoded_bytes=self.encoded_bytes(grids),
             id=name or None,
             notes=[*["shortened"] * tokens.shortened, *tokens.notes, *conversation.notes],
         )

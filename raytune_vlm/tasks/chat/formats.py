@@ -8,6 +8,7 @@ from raytune_vlm.data import tables
 from raytune_vlm.data.fields import IMAGE, Fields, as_flag, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.lm.conversation import Conversation, Text, Turn
+from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.chat import columns
 from raytune_vlm.tasks.chat.answers import ALTERNATIVES, read_answers
@@ -29,6 +30,7 @@ class Format:
     inputs: Sequence[Any] = ()  # fields that every record has, each a name or its spellings
     answer: Sequence[str] = ()  # the spellings of the field that every labelled record has
     optional: Sequence[str] = ()
+    feedback: Feedback = "answers"
 
 
 def _conversation(turns: list[Turn], fields: Fields, marks_are_text: bool, **more: Any) -> list[Conversation]:
@@ -106,6 +108,17 @@ def read_qa(fields: Fields) -> list[Conversation]:
     return _exchange(fields, lambda: fields.text("question"), "answer", "answers")
 
 
+def read_preference(fields: Fields) -> list[Conversation]:
+    [chosen], [rejected] = (_exchange(fields, lambda: _filled(fields, "prompt"), one) for one in ("chosen", "rejected"))
+    return [replace(chosen, rejected=rejected)]
+
+
+def read_unpaired(fields: Fields) -> list[Conversation]:
+    if (label := as_flag(fields.need("label"), "label")) is None:
+        raise RecordError("its 'label' is empty")
+    return [replace(one, desirable=label) for one in read_pairs(fields)]
+
+
 def _of_turns(*names: str) -> Format:
     def read(fields: Fields) -> list[Conversation]:
         return _conversation(read_turns(fields.need(*names), fields.source or _DEFAULTS), fields, marks_are_text=False)
@@ -114,6 +127,7 @@ def _of_turns(*names: str) -> Format:
 
 
 _LLAVA = _of_turns("conversations", "conversation")
+_UNPAIRED = Format(read_unpaired, ["prompt", "completion", "label"], feedback="labels")
 FORMATS = {
     "llava": _LLAVA,
     "sharegpt": _LLAVA,
@@ -122,6 +136,9 @@ FORMATS = {
     "pairs": Format(read_pairs, [("prompt", "query")], ["response", "completion"], ["history"]),
     "qa": Format(read_qa, ["question"], ["answer", "answers"], ["history"]),
     "openreview": Format(read_paper, ["title", "abstract"], ["reviews"], ["keywords", "text"]),
+    "preference": Format(read_preference, ["prompt", "chosen", "rejected"], feedback="pairs"),
+    "unpaired_preference": _UNPAIRED,
+    "kto": _UNPAIRED,
 }
 _EXCHANGES = ("alpaca", "pairs", "qa")
 
@@ -129,6 +146,11 @@ _EXCHANGES = ("alpaca", "pairs", "qa")
 def find_format(name: str) -> Format:
     found = plug_in(name, FORMATS, "format")
     return found if isinstance(found, Format) else Format(found)
+
+
+def feedback(source: ChatSource) -> Feedback:
+    """A user's format is not imported for this, and holds answers."""
+    return FORMATS[source.format].feedback if source.format in FORMATS else "answers"
 
 
 def units(source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
@@ -179,4 +201,5 @@ def _settled(conversation: Conversation, system: str | None, labelled: bool) -> 
     asked = (turn.parts for turn in turns if turn.role == "user")
     if any(all(isinstance(part, Text) and not part.text.strip() for part in parts) for parts in asked):
         raise RecordError("a question is empty")
-    return replace(conversation, turns=turns, notes=notes)
+    rejected = conversation.rejected and _settled(conversation.rejected, system, labelled)
+    return replace(conversation, turns=turns, notes=notes, rejected=rejected)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,8 +17,10 @@ from raytune_vlm.data.video import Clip
 from raytune_vlm.lm import tokens
 from raytune_vlm.lm.conversation import Conversation, Text
 from raytune_vlm.lm.json_schema import AnswerSchema
+from raytune_vlm.lm.pairs import judged
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.thoughts import after_thought, without_thoughts
+from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import fingerprint, plug_in_source
 from raytune_vlm.tasks import json_scores, text_scores
 from raytune_vlm.tasks.chat import demo, formats, tool_scores
@@ -64,6 +67,10 @@ class ChatTask(LanguageTask):
     def reader_key(self, source: ChatSource) -> str:
         return fingerprint(self.lm.key, plug_in_source(source.format))
 
+    @classmethod
+    def feedback(cls, source: ChatSource) -> Feedback:
+        return formats.feedback(source)
+
     def units(self, source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
         return formats.units(source, labelled)
 
@@ -72,22 +79,28 @@ class ChatTask(LanguageTask):
         fields.sees = sees = bool(self.family.towers)
         rows, schema = list[Row](), self._answers
         for conversation in formats.conversations(fields, source):
-            conversation, media = load_media(conversation, images, source.video)
-            pictures = [one for one in media if not isinstance(one, Clip)]
-            conversation = with_boxes(
-                conversation, fields, pictures, self.tokeniser, self.files.config.get("model_type", "")
-            )
-            conversation = held_to(schema, conversation) if schema else conversation
+            conversation, media = self._loaded(conversation, fields, images)
+            if schema and conversation.desirable is not False:
+                conversation = held_to(schema, conversation)
             name = as_text(fields.get("id"))
             if source.each_answer:
                 rows += self._row_each(conversation, media, name)
+            elif conversation.rejected:
+                other, shown = self._loaded(conversation.rejected, fields, images)
+                own = None if [one.key for one in shown] == [one.key for one in media] else shown
+                rows.append(self.conversation_row(replace(conversation, rejected=other), media, name, own))
             else:
                 rows.append(self.conversation_row(conversation, media, name))
             rows[-1].notes = [*rows[-1].notes, *["have no image, though the model reads images"] * (sees and not media)]
-        for target in (row.columns["answers"][0] for row in rows):
+        for target in (self.reference(row.columns)["target"] for row in rows):
             if schema and target:
                 require_json(after_thought(target), schema)
         return rows
+
+    def _loaded(self, side: Conversation, fields: Fields, images: ImageReader) -> tuple[Conversation, list[Picture]]:
+        side, media = load_media(side, images, fields.source.video)
+        pictures = [one for one in media if not isinstance(one, Clip)]
+        return with_boxes(side, fields, pictures, self.tokeniser, self.files.config.get("model_type", "")), media
 
     def _row_each(self, conversation: Conversation, media: list[Picture], name: str) -> list[Row]:
         rows, uses_tools = [], conversation.tools or any(turn.calls for turn in conversation.turns)
@@ -115,7 +128,7 @@ class ChatTask(LanguageTask):
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         target, *others = row["answers"]
         more = {"also_right": others, "scores_calls": row.get("scores_calls")}
-        return {"target": target or None, **{key: value for key, value in more.items() if value}}
+        return judged({"target": target or None, **{key: value for key, value in more.items() if value}}, row)
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         answers = list(map(without_thoughts, predictions))
