@@ -197,6 +197,14 @@ def plug_in(name: str, built_in: Mapping[str, Any], what: str) -> Any:
         raise UserError(f"cannot import the {what} '{name}': {error}{hint}") from None
 
 
+def module_source(path: str) -> str:
+    """The code of the module in an import path, so that editing it renews cached scores."""
+    try:
+        return inspect.getsource(importlib.import_module(path.partition(":")[0]))
+    except (OSError, TypeError):  # compiled
+        return ""
+
+
 def plug_in_source(name: str) -> str | None:
     """The code behind a format's import path, so that editing it renews its shards. None for a built-in's name."""
     if ":" not in name:

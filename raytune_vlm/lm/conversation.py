@@ -39,6 +39,15 @@ class Turn:
     extras: dict[str, Any] = field(default_factory=dict)  # more that a template may read, such as `tool_call_id`
     weight: float = 1.0  # multiplies the loss of a trained turn
 
+    def message(self) -> dict[str, Any]:
+        """In transformers' shape: its content is one text, unless it shows something."""
+        parts = [
+            {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": type(part).__name__.lower()}
+            for part in self.parts
+        ]
+        content = "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+        return {"role": self.role, "content": content, **({"tool_calls": self.calls} if self.calls else {})}
+
 
 @dataclass
 class Conversation:

@@ -17,7 +17,7 @@ from raytune_vlm.data.video import Clip
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.lm import image_forms
 from raytune_vlm.lm.branches import BRANCH
-from raytune_vlm.lm.conversation import Conversation, Image, Text, Video
+from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn, Video
 from raytune_vlm.lm.pairs import REJECTED
 from raytune_vlm.lm.processor_inputs import ProcessorInputs
 from raytune_vlm.lm.rows import EncodedRow, RowEncoder
@@ -62,6 +62,12 @@ class Tokens:
     turn: int = 0  # how many turns come before its last answer
     media: int = 0  # how many images and clips it shows; on the generic path they have no grids
     branches: Sequence["Tokens"] = ()  # earlier answers whose prompts or words differ from the history in `ids`
+    prompt: Sequence[Turn] = ()  # the turns before its last answer
+
+    def prompt_turns(self) -> dict[str, str]:
+        """The column from which a user's reward gets its `prompts`."""
+        return {"prompt_turns": json.dumps([turn.message() for turn in self.prompt], default=str)}
+
     rejected: "Tokens | None" = None  # the other side of a pair
     images: Sequence[str] = ()  # of a rejected side: the keys of those that it shows
     desirable: bool | None = None
@@ -180,7 +186,7 @@ class Tokeniser:
         shown[last.turn] = media
         rows = self._rows([self._spelled_out(one, shown[one.turn]) for one in [*last.earlier, last]])
         own, *branches = (self._tokens(row, shown[row.last.turn]) for row in rows)
-        return replace(own, branches=branches[::-1])
+        return replace(own, branches=branches[::-1], prompt=conversation.turns[: own.turn])
 
     def _tokens(self, row: EncodedRow, media: Sequence[Picture]) -> Tokens:
         rendered, ids, offsets = row.last, row.ids.copy(), row.offsets

@@ -115,6 +115,10 @@ class Reward(Settings):
     def name(self) -> str:
         return self.function.rpartition(":")[2].lower()
 
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.function
+
 
 class Grpo(BaseObjective):
     takes = ("answers", "prompts")

@@ -1,16 +1,14 @@
 """A user's own metric: a function, named by import path, of all of a split's predictions."""
 
 import copy
-import inspect
 import numbers
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.settings import Settings, plug_in
+from raytune_vlm.settings import Settings, module_source, plug_in
 
 
 class CustomMetric(Settings):
@@ -34,12 +32,8 @@ class CustomMetric(Settings):
         return found
 
     def source(self) -> str:
-        """The code of the module that it is named in, so that editing it renews cached scores."""
         self.load()
-        try:
-            return inspect.getsource(sys.modules[self.function.partition(":")[0]])
-        except (OSError, TypeError):  # compiled
-            return ""
+        return module_source(self.function)
 
     def __call__(self, predictions: Sequence[Mapping[str, Any]]) -> float:
         function = self.load()

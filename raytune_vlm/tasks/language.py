@@ -1,15 +1,16 @@
 """What the tasks on a stock language model share. Each says only how its records become conversations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from raytune_vlm.data.images import Picture
-from raytune_vlm.data.shards import Row
+from raytune_vlm.data.shards import Row, SampleSet
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.branches import answering_for, branches_of, with_branches
 from raytune_vlm.lm.conversation import Conversation
+from raytune_vlm.lm.json_schema import AnswerSchema
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.tokens import Tokeniser
@@ -19,8 +20,11 @@ from raytune_vlm.models.families import token_count
 from raytune_vlm.models.files import ADAPTER_FILES, digest_files, earlier_weights
 from raytune_vlm.models.footprint import Footprint, count
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
+from raytune_vlm.objectives.settings import Grpo
 from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks.protocol import Arrays, Batch, Placement, Sample, Task
+from raytune_vlm.tasks import kept_records, text_rewards
+from raytune_vlm.tasks.protocol import Arrays, Batch, BuiltInReward, Placement, Sample, Task
+from raytune_vlm.tasks.rewards import Rewarder
 from raytune_vlm.tasks.view import Figure, Piece, View, pieces_of
 
 if TYPE_CHECKING:
@@ -52,7 +56,26 @@ class LanguageTask(Task):
         if self.lm.options.json_schema is not None and not self.takes_json_schema:
             raise UserError(f"{self.lm.section}.json_schema: only the task `chat` takes a schema")
         raised = f"The adapter has rank {self.lora.rank}, so the run takes that, with alpha {self.lora.alpha:g}."
-        return self.lm.check() + [raised] * (self.lora.rank != self._asked_rank)
+        self._rewarders()
+        notes = dict.fromkeys(note for objective in self.objectives for note in objective.notes())
+        return [*self.lm.check(), *[raised] * (self.lora.rank != self._asked_rank), *notes]
+
+    def _rewarders(self) -> list[Rewarder]:
+        return [Rewarder(self, one.rewards) for one in self.objectives if isinstance(one, Grpo)]
+
+    @property
+    def keeps_records(self) -> bool:
+        return any(not reward.is_built_in for one in self.objectives if isinstance(one, Grpo) for reward in one.rewards)
+
+    def built_in_rewards(self) -> Mapping[str, BuiltInReward]:
+        schema, marks = self.lm.options.json_schema, self.tokeniser.template.dialect.marks
+        return text_rewards.offered(None if schema is None else AnswerSchema(schema), marks.prompted)
+
+    def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
+        if self.keeps_records:
+            self.record_columns = kept_records.column_names([*train, *others])
+        for rewarder in self._rewarders() if train else ():
+            rewarder.require_use(train, self.record_columns)
 
     def check_data(self, images: int) -> None:
         if not images and (part := self._trained_tower()):
@@ -78,8 +101,9 @@ class LanguageTask(Task):
         tokens = self.tokeniser(conversation, pictures, rejected)
         shown = {"images": [one.key for one in pictures]} if rejected else {}  # the shard stores both sides'
         grids = [*tokens.grids, *(tokens.rejected.grids if tokens.rejected and rejected else ())]
+        kept = tokens.prompt_turns() if self.keeps_records else {}
         return Row(
-            columns={**tokens.columns(), "answers": [tokens.target, *conversation.also_right], **shown},
+            columns={**tokens.columns(), **kept, "answers": [tokens.target, *conversation.also_right], **shown},
             size=tokens.size(),
             group=pictures[0].key if pictures else fingerprint(conversation.opening()),  # as it was before shortening
             shared=tokens.shared(),
@@ -93,7 +117,7 @@ class LanguageTask(Task):
         return [4 * self.family.feature_width(self.files.config) * token_count(grid) for grid in grids]
 
     def chats(self, samples: Sequence[Sample], training: bool) -> list[Sample]:
-        """The samples as they are worded on this visit, with `Tokens.columns`."""
+        """The samples as they are worded on this visit, with `Tokens.columns` and what `reference` reads."""
         return list(samples)
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["Arrays", "Batch", "Direction", "Placement", "Sample", "Step", "Task"]  # all that a task needs
 
 Direction = Literal["min", "max"]
+BuiltInReward = Callable[[Mapping[str, Any]], float | None]  # of a reference, with its `prediction` and `cut_off`
 
 
 class TaskReader(ABC):
@@ -35,6 +36,12 @@ class TaskReader(ABC):
     schema: ClassVar[pa.Schema]  # its columns in a shard
     cache = ""  # the recipe's `data.cache`, for what many records refer into
     warnings: Sequence[str] = ()  # about the data, which `fit` may leave for the user
+    record_columns: Sequence[str] = ()  # of all the records that are kept, as `fit` finds them
+
+    @property
+    def keeps_records(self) -> bool:
+        """Whether rows also hold their records' columns."""
+        return False
 
     @abstractmethod
     def reader_key(self, source: Any) -> str:
@@ -90,6 +97,10 @@ class TaskCollator(ABC):
     @abstractmethod
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A sample's `target`, and whatever else `score` needs beside its `prediction`."""
+
+    def drawn_references(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """One of each kind that the row may have on a visit in training."""
+        return [self.reference(row)]
 
 
 class TaskBuilder(ABC):
@@ -168,6 +179,10 @@ class TaskScorer(ABC):
     @abstractmethod
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """The metrics of all of a split's predictions."""
+
+    def built_in_rewards(self) -> Mapping[str, BuiltInReward]:
+        """By name. Each gives None for a sample that it does not apply to."""
+        return {}
 
     def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:
         """The JSON value that the task's public benchmark takes, or None if it has none."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
 from raytune_vlm import storage
 from raytune_vlm.data import shards
 from raytune_vlm.data.images import ImageReader
@@ -14,6 +16,7 @@ from raytune_vlm.data.tables import UNIT_RECORDS, Unit, field_name
 from raytune_vlm.data.unread import Unread, accounting, merged
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks import kept_records
 from raytune_vlm.tasks.protocol import TaskReader
 
 _SHARD_IMAGE_BYTES = 1 << 27
@@ -50,9 +53,11 @@ class Reading:
         rows: list[Row] = []
         held: dict[str, int] = {}
         unread: list[Unread] = []
+        keeps = self.task.keeps_records
+        schema = pa.unify_schemas([self.task.schema, kept_records.SCHEMA]) if keeps else self.task.schema
 
         def flush() -> None:
-            shard = shards.write_shard(self.folder, rows, self.task.schema)
+            shard = shards.write_shard(self.folder, rows, schema)
             entry["shards"].append({**asdict(shard), "uri": storage.name(shard.uri)})
             rows.clear()
             held.clear()
@@ -65,7 +70,12 @@ class Reading:
                 entry["rejects"].append([position, str(error), not isinstance(error, EmptyRecord)])
                 continue
             rows += made
-            unread = merged([*unread, *ledger.unread(record, self.labelled)]) if made else unread
+            left = ledger.unread(record, self.labelled) if made else []
+            if keeps:
+                left, kept = kept_records.still_unread(left, record), kept_records.as_json(record)
+                for row in made:
+                    row.columns["record"] = kept
+            unread = merged([*unread, *left])
             entry["used"] += bool(made)
             entry["notes"].update(note for row in made for note in row.notes)
             held |= {image.key: len(image.content) for row in made for image in row.images}
@@ -105,7 +115,8 @@ class Manifest:
 
 def plan_readings(task: TaskReader, source: Source, cache: str, labelled: bool = True) -> list[Reading]:
     folder = storage.join(cache, f"shards-v{shards.VERSION}")
-    key = fingerprint(_VERSION, task.reader_key(source), source.for_shards(), labelled)
+    kept = [kept_records.VERSION] * task.keeps_records
+    key = fingerprint(_VERSION, task.reader_key(source), source.for_shards(), labelled, *kept)
     return [
         Reading(task, source, unit, labelled, folder, fingerprint(key, unit.file, unit.first, unit.digest))
         for unit in task.units(source, labelled)

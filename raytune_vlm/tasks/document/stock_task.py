@@ -63,6 +63,7 @@ class StockTask(DocumentTask, LanguageTask):
         row = {**sample.row, "images": [key] * self.shows_pixels}
         if example != Example.of(row):
             row |= self.row(Picture(key, sample.image(key), page.width, page.height), page, example).columns
+            row |= example.columns()
         if not (example.painted and self.shows_pixels):
             return replace(sample, row=row)
         picture = painted_file(sample.image(key), page, example)

@@ -6,12 +6,24 @@ from dataclasses import asdict
 
 import numpy as np
 
+from raytune_vlm.lm.tokens import Tokens
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.gui import uigraph
+from raytune_vlm.tasks.gui.geometry import Window
 from raytune_vlm.tasks.gui.rows import graph_of, stored_graphs
 from raytune_vlm.tasks.gui.views import Asked, Viewer, cropped
 from raytune_vlm.tasks.protocol import Batch, Sample
 from raytune_vlm.tasks.view import Cells
+
+
+def _reference(viewer: Viewer, stored: str, tokens: Tokens, window: Window | None) -> str:
+    """Of the last element that is asked about, on the screenshot as it is shown."""
+    if not isinstance(tokens, Asked):
+        return stored
+    reference, element = json.loads(stored), tokens.elements[-1]
+    size = (window.width, window.height) if window else reference["image_size"]
+    asked = {"target": tokens.target or None, "task": tokens.task, "query": element.instruction, "box": element.box}
+    return json.dumps(reference | asked | {"span": viewer.frame(size).span, "image_size": size})
 
 
 def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tuple[Sample, np.ndarray]:
@@ -46,6 +58,7 @@ def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tupl
     columns = {**tokens.columns(), "images": keys, "group": row["group"]}
     columns |= {"kept": keep[tokens.ids < 0].tolist()} if selects else {}  # of the screenshots' tokens
     columns |= {"asked": tokens if isinstance(tokens, Asked) else None, "cropped": bool(window), "cells": cells}
+    columns |= {"reference": _reference(viewer, row["reference"], tokens, window), **tokens.prompt_turns()}
     return Sample(columns, sample.seed, image, (lambda key: cached(origin[key])) if cached else None), keep
 
 

@@ -71,11 +71,11 @@ def _mark_action(one: Mapping[str, Any]) -> Marks:
     return marks
 
 
-def _mark(one: Mapping[str, Any]) -> Marks:
+def mark(one: Mapping[str, Any]) -> Marks:
     return _mark_action(one) if one["task"] == "navigation" else _mark_place(one)
 
 
-def _first_place(text: str, task: str) -> list[float] | None:
+def first_place(text: str, task: str) -> list[float] | None:
     if task != "navigation":
         return parse_place(text)
     actions = parse_actions(text)
@@ -87,11 +87,11 @@ def sort_key(one: Mapping[str, Any]) -> tuple[float, ...]:
     if one["task"].endswith("2text"):
         figures = text_scores.score([one])
         return figures["anls"], 1, 1, figures["exact_match"] - 1
-    marks = _mark(one)
+    marks = mark(one)
     named = marks.get("action_accuracy", not marks["format_errors"])
     strictest = next((marks[name] for name in ("strict", "success", "box_iou") if name in marks), None)
     right = named and marks.get("click_accuracy", True) if strictest is None else strictest
-    ours, theirs = (_first_place(one[key], one["task"]) for key in ("prediction", "target"))
+    ours, theirs = (first_place(one[key], one["task"]) for key in ("prediction", "target"))
     distance = math.sqrt(2) * bool(theirs)
     if ours and theirs:
         distance = min(distance, math.dist(*(centre(divided(place, one["span"])) for place in (ours, theirs))))
@@ -144,7 +144,7 @@ def _name(*words: str) -> str:
 def score(predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """A benchmark is scored on each of its parts, and its own figures are their unweighted means."""
     texts = [one for one in predictions if one["task"].endswith("2text")]
-    marks = [{**one, **_mark(one)} for one in predictions if not one["task"].endswith("2text")]
+    marks = [{**one, **mark(one)} for one in predictions if not one["task"].endswith("2text")]
     metrics = _means(marks, "click_accuracy", "box_iou", "action_accuracy", "format_errors")
     for benchmark, scorer in _BENCHMARKS.items():
         own = [one for one in marks if one.get("benchmark") == benchmark]

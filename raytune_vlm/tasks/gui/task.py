@@ -17,14 +17,14 @@ from raytune_vlm.lm.thoughts import without_thoughts
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.gui import convention, demo, display, formats, scores
+from raytune_vlm.tasks.gui import convention, demo, display, formats, rewards, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
 from raytune_vlm.tasks.language import LanguageTask
-from raytune_vlm.tasks.protocol import Batch, Direction, Placement, Sample
+from raytune_vlm.tasks.protocol import Batch, BuiltInReward, Direction, Placement, Sample
 from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ class GuiTask(LanguageTask):
 
     def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
         """Keeps the metrics that the scored samples yield. A run that is only scored has no objective to check."""
+        super().fit(train, others)
         if train and others:
             columns = (read_rows(shard.uri, ["reference"])[0] for one in others for shard in one.shards)
             found = scores.names(json.loads(text) for column in columns for text in column.to_pylist())
@@ -150,6 +151,14 @@ class GuiTask(LanguageTask):
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return json.loads(row["reference"])
+
+    def drawn_references(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
+        reference, is_drawn = self.reference(row), not json.loads(row["example"]).get("grounding", True)
+        tasks = [task for task, weight in self.options.tasks.items() if weight] if is_drawn else [reference["task"]]
+        return [reference | {"task": task} for task in tasks]
+
+    def built_in_rewards(self) -> Mapping[str, BuiltInReward]:
+        return rewards.OFFERED
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(list(map(without_thoughts, predictions)))
