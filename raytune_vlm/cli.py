@@ -93,10 +93,14 @@ def evaluate(
 def predict(
     run: Model,
     overrides: Overrides = None,
-    prompt: Annotated[str | None, typer.Option(help="Answer this one prompt instead of a split.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="One prompt to answer, or to ask of each --input image.")] = None,
     image: Annotated[list[str] | None, typer.Option(help="An image for the prompt; may be repeated.")] = None,
     split: Annotated[str | None, typer.Option(help="Default: test if the recipe has it, else validation.")] = None,
-    output: Annotated[str | None, typer.Option(help="A JSONL file to write. Default: standard output.")] = None,
+    output: Annotated[str | None, typer.Option(help="A JSONL or Parquet file. Default: standard output.")] = None,
+    input: Annotated[str | None, typer.Option(help="A file, folder or glob of records, images or PDFs.")] = None,
+    format: Annotated[str | None, typer.Option(help="The --input's format. Default: the training data's.")] = None,
+    each_page: Annotated[bool, typer.Option("--each-page", help="Ask --prompt of each page of a PDF apart.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --input replace another job's output.")] = False,
     submission: Annotated[str | None, typer.Option(help="A JSON file to write for the task's leaderboard.")] = None,
     temperature: Temperature = 0.0,
     top_p: TopP = 1.0,
@@ -105,9 +109,23 @@ def predict(
     stop: Stop = None,
     max_new_tokens: MaxNewTokens = None,
 ) -> None:
-    """Predict for a split, which needs no answers, or for one prompt."""
+    """Predict for an --input of any size, a split or one prompt. Run again, an --input resumes."""
     sampling = SamplingParams(temperature, top_p, samples, seed, stop or (), max_new_tokens)
-    api.predict(run, overrides or (), prompt, image or (), split, output, True, submission, sampling)
+    api.predict(
+        run,
+        overrides or (),
+        prompt,
+        image or (),
+        split,
+        output,
+        True,
+        submission,
+        sampling,
+        input=input,
+        format=format,
+        each_page=each_page,
+        overwrite=overwrite,
+    )
 
 
 @app.command()

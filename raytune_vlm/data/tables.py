@@ -35,6 +35,7 @@ class Unit:
     rows: Sequence[tuple[int, Any]] | None = None  # positions and values, where the file had to be read whole
     byte_range: tuple[int, int] | None = None  # of lines
     reader: Callable[[str], Iterable[Any]] | None = None  # takes the file, and gives this unit's records
+    count: int = field(default=0, kw_only=True)  # about how many records it has, for showing progress
 
     def read(self) -> Iterator[tuple[int, Any]]:
         """Each record's position and value; a RecordError stands for one that does not parse."""
@@ -116,7 +117,7 @@ def units(file: str, columns: Sequence[Sequence[str]], as_stored: bool = True) -
 
 def inline_units(file: str, rows: Iterator[tuple[int, Any]]) -> Iterator[Unit]:
     while chunk := list(itertools.islice(rows, UNIT_RECORDS)):
-        yield Unit(file, chunk[0][0], fingerprint(repr(chunk)), rows=chunk)
+        yield Unit(file, chunk[0][0], fingerprint(repr(chunk)), rows=chunk, count=len(chunk))
 
 
 def notice(file: str, text: str) -> Unit:
@@ -126,13 +127,16 @@ def notice(file: str, text: str) -> Unit:
 
 def amended(whole: Iterable[Unit], change: Callable[[dict[str, Any]], dict[str, Any]], key: str) -> Iterator[Unit]:
     """`key` stands for the change in the units' digests."""
-    return (Amended(one.file, one.first, fingerprint(one.digest, key), inner=one, change=change) for one in whole)
+    return (
+        Amended(one.file, one.first, fingerprint(one.digest, key), inner=one, change=change, count=one.count)
+        for one in whole
+    )
 
 
 def _piece_units(file: str, pieces: Iterable[arrow.Piece]) -> Iterator[Unit]:
     first = 1
     for count, digest, reader in pieces:
-        yield Unit(file, first, digest, reader=reader)
+        yield Unit(file, first, digest, reader=reader, count=count)
         first += count
 
 
@@ -185,7 +189,7 @@ def _line_units(file: str) -> Iterator[Unit]:
                 size, count = size + len(line), count + 1
             if not count:
                 return
-            yield Unit(file, first, digest.hexdigest(), byte_range=(start, start + size))
+            yield Unit(file, first, digest.hexdigest(), byte_range=(start, start + size), count=count)
             start, first = start + size, first + count
 
 

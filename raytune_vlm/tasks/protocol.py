@@ -35,6 +35,7 @@ class TaskReader(ABC):
 
     schema: ClassVar[pa.Schema]  # its columns in a shard
     cache = ""  # the recipe's `data.cache`, for what many records refer into
+    one_image: ClassVar[bool] = False  # whether `question` takes only one, so that a PDF is asked page by page
     warnings: Sequence[str] = ()  # about the data, which `fit` may leave for the user
     record_columns: Sequence[str] = ()  # of all the records that are kept, as `fit` finds them
 
@@ -63,6 +64,10 @@ class TaskReader(ABC):
     def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str] | None:
         """A record that asks one question as the source `like` would, and its format. None if there are no prompts."""
         return None
+
+    def columns(self, record: Any) -> dict[str, Any]:
+        """The fields of a record as its file has them, which `predict` carries into its output."""
+        return record if isinstance(record, dict) else {}
 
     def needs_fit(self) -> bool:
         """Whether the task cannot even score or predict until `fit` has seen the training data."""

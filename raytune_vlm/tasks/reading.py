@@ -65,7 +65,7 @@ class Reading:
         for position, record in self.unit.read():
             try:
                 with accounting() as ledger:
-                    made = self._rows(position, record, images)
+                    made = record_rows(self.task, self.source, self.unit.file, position, record, images, self.labelled)
             except RecordError as error:
                 entry["rejects"].append([position, str(error), not isinstance(error, EmptyRecord)])
                 continue
@@ -85,20 +85,24 @@ class Reading:
             flush()
         storage.write_json(self.manifest, entry | {"unread": list(map(asdict, unread))})
 
-    def _rows(self, position: int, record: Any, images: ImageReader) -> Sequence[Row]:
-        if isinstance(record, RecordError):
-            raise record
-        if self.source.split is not None and isinstance(record, dict):
-            split = next((value for key, value in record.items() if field_name(key) == "split"), None)
-            if split is None:
-                raise RecordError("it has no 'split' field")
-            if field_name(split) != field_name(self.source.split):
-                return []
-        rows = self.task.read(record, self.source, images, self.labelled)
-        for at, row in enumerate(rows, 1):
-            name = (row.id or f"{storage.name(self.unit.file)}:{position}") + (f"#{at}" if len(rows) > 1 else "")
-            row.id = name.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair; Parquet cannot
-        return rows
+
+def record_rows(
+    task: TaskReader, source: Source, file: str, position: int, record: Any, images: ImageReader, labelled: bool
+) -> Sequence[Row]:
+    """With their ids; none where the record is of another split. Raises RecordError to reject it."""
+    if isinstance(record, RecordError):
+        raise record
+    if source.split is not None and isinstance(record, dict):
+        split = next((value for key, value in record.items() if field_name(key) == "split"), None)
+        if split is None:
+            raise RecordError("it has no 'split' field")
+        if field_name(split) != field_name(source.split):
+            return []
+    rows = task.read(record, source, images, labelled)
+    for at, row in enumerate(rows, 1):
+        name = (row.id or f"{storage.name(file)}:{position}") + (f"#{at}" if len(rows) > 1 else "")
+        row.id = name.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair; Parquet cannot
+    return rows
 
 
 @dataclass

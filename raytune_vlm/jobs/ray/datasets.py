@@ -26,7 +26,7 @@ READ_AHEAD = 16  # most steps in one dataset; a worker holds two datasets
 _READ_AHEAD_BYTES = 1 << 27
 _IMAGES_A_TASK = 32
 _HOLD_SECONDS = 300
-_makers: dict[str, StepMaker] = {}
+_makers: dict[str, Any] = {}
 _held: list[tuple[float, Any]] = []
 
 
@@ -155,8 +155,8 @@ def wake_loaders(maker: StepMaker) -> None:
     make_steps(maker, [1], 1, 1, **_nearby()).materialize()
 
 
-def _kept(key: str, shared: Any) -> StepMaker:
-    """A loader process keeps its last few makers, and with them the windows that their plans have shuffled."""
+def kept(key: str, shared: Any) -> Any:
+    """A loader process keeps its last few makers, and with them their tokenisers and their plans' shuffled windows."""
     if key not in _makers:
         for old in list(_makers)[:-3]:
             del _makers[old]
@@ -170,7 +170,7 @@ def make_steps(maker: StepMaker, numbers: Sequence[int], loaders: int, blocks: i
     shared, key = ray.put(maker), maker.key
 
     def make(row: dict[str, int]) -> dict[str, bytes]:
-        return {"step": _kept(key, shared)(int(row["number"])).to_bytes()}
+        return {"step": kept(key, shared)(int(row["number"])).to_bytes()}
 
     return numbered(numbers, blocks).map(make, compute=ray.data.TaskPoolStrategy(loaders), num_cpus=0, **options)
 

@@ -215,9 +215,11 @@ class Runtime:
 
     def require_shared(self, recipe: Recipe, output: bool = False) -> None:
         """Refuse paths that other nodes cannot see, and written ones that would vanish with the job."""
+        self.require_shared_paths({key: path for key, path in recipe.paths().items() if output or key != "output"})
+
+    def require_shared_paths(self, paths: Mapping[str, str]) -> None:
         if not self.local:
             self.start()
-            paths = {key: path for key, path in recipe.paths().items() if output or key != "output"}
             require_shared(paths, ("output", "data.cache"), _autoscales())
 
 

@@ -46,6 +46,7 @@ class DocumentTask(Task):
     Options = DocumentOptions
     Source = DocumentSource
     Model = DocumentModel
+    one_image = True
     schema = pa.schema(
         [
             ("task", pa.string()),  # these four are the example that evaluation uses

@@ -165,6 +165,7 @@ class Example:
     molecule: bool = False  # its attributes are OGB's atom and bond categories
     notes: Sequence[str] = ()
     unread: dict[str, Any] = field(default_factory=dict)  # its record's other fields
+    fields: dict[str, Any] = field(default_factory=dict)  # all of them, as its file has them
 
 
 def to_columns(graph: Graph, doubled: np.ndarray) -> dict[str, Any]:

@@ -150,6 +150,9 @@ class GraphTask(Task):
         account_for(record.unread)
         return rows.make_rows(record, self.options, self.cache, labelled)
 
+    def columns(self, record: Example) -> dict[str, Any]:
+        return record.fields
+
     def question(self, prompt: str, images: Sequence[str], like: GraphSource | None) -> tuple[dict[str, Any], str]:
         """A prompt is a molecule's SMILES, or a graph as JSON."""
         if images:

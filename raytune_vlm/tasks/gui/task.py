@@ -39,6 +39,7 @@ class GuiTask(LanguageTask):
     Options = GuiOptions
     Source = GuiSource
     schema = SCHEMA
+    one_image = True
     metrics: Mapping[str, Direction] = scores.METRICS
     options: GuiOptions
 

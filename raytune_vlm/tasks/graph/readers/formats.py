@@ -87,9 +87,12 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
     if source.format == "smiles":
         molecules.rdkit()
     # As stored: a class is its number, and a null keeps an attribute's column in a graph that lacks it.
-    whole: Iterable[tables.Unit] = (
-        sql.table_units(source) if source.table else source_units(source, columns, as_stored=True)
-    )
+    if source.table:
+        whole: Iterable[tables.Unit] = sql.table_units(source)
+    elif source.format == "smiles" and compression.suffix(source.path) in molecules.LISTS:
+        whole = tables.inline_units(source.path, molecules.listed(source.path, reader.spellings("smiles")))
+    else:
+        whole = source_units(source, columns, as_stored=True)
     key, sides = "", None
     if source.split and source.format == "smiles" and options.split_by == "auto":
         whole = list(whole)
@@ -98,7 +101,7 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
     for at, unit in enumerate(whole):
         own = None if sides is None else dict(sides[slice(*sides[:, 0].searchsorted([at, at + 1])), 1:].tolist())
         read = functools.partial(_read, unit, source, options, labelled, own)
-        yield LazyUnit(unit.file, unit.first, unit.digest + key, records=read)
+        yield LazyUnit(unit.file, unit.first, unit.digest + key, records=read, count=unit.count)
 
 
 def _by_scaffold(whole: Iterable[tables.Unit], reader: Reader) -> Stored:
@@ -129,8 +132,8 @@ def _split_of(record: Any, reader: Reader, side: int | None) -> str:
     return splits.SPLITS[side]
 
 
-def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> Iterable[tuple[int, Any]]:
-    """The unit's records. A label that one omits and its neighbours have is blank, as in a table's short row."""
+def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> Iterable[tuple[int, Any, Any]]:
+    """Each record's position, itself and its fields. A label that only its neighbours have is blank, as in a CSV."""
     own = _own_format(source.format)
 
     def convert(record: Any) -> Any:
@@ -139,13 +142,13 @@ def _fields(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> It
         except RecordError as error:
             return error
 
-    rows = ((position, convert(record)) for position, record in unit.read())
+    rows = ((position, record, convert(record)) for position, record in unit.read())
     if compression.suffix(unit.file) in (".parquet", ".arrow") or not options.labels:  # these have every field
         return rows
     listed = list(rows)
-    keys = {key for _, record in listed if isinstance(record, dict) for key in record}
+    keys = {key for *_, record in listed if isinstance(record, dict) for key in record}
     blanks = dict.fromkeys(name for name in matching(options.labels, keys) if name in keys)
-    return [(position, blanks | record if isinstance(record, dict) else record) for position, record in listed]
+    return [(at, given, blanks | one if isinstance(one, dict) else one) for at, given, one in listed]
 
 
 def _has_decimal_commas(unit: tables.Unit, reader: Reader) -> bool:
@@ -161,7 +164,7 @@ def _read(
 ) -> Records:
     wanted = source.split and splits.split_name(source.split)
     commas = _has_decimal_commas(unit, Reader(source, options, labelled))
-    for position, record in _fields(unit, source, options):
+    for position, original, record in _fields(unit, source, options):
         reader = Reader(source, options, labelled, decimal_commas=commas)
         split = wanted and _split_of(record, reader, None if sides is None else sides.get(position, 0))
         if wanted and (split or "train") != wanted:
@@ -171,6 +174,8 @@ def _read(
                 raise record
             if split == "":
                 raise RecordError("its 'split' is empty")
-            yield position, BY_RECORD.get(source.format, records.read_table)(record, reader)
+            example = BY_RECORD.get(source.format, records.read_table)(record, reader)
+            example.fields = original if isinstance(original, dict) else {}
+            yield position, example
         except RecordError as error:
             yield position, error

@@ -1,16 +1,20 @@
 """Molecules from SMILES, with OGB's categories for atoms and bonds."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from raytune_vlm.errors import RecordError
+from raytune_vlm import storage
+from raytune_vlm.data.tables import field_name, read_text
+from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.tasks.graph.graph import Graph, make_graph
 from raytune_vlm.tasks.sources import require_extra
 
 ATOM_SIZES, BOND_SIZES = (119, 5, 12, 12, 10, 6, 6, 2, 2), (5, 6, 2)
 MAX_SMILES = 20_000
+LISTS = (".smi", ".smiles", ".txt")
 _CHIRALITY = ("CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW", "CHI_OTHER")
 _HYBRIDISATION = ("SP", "SP2", "SP3", "SP3D", "SP3D2")
 _BONDS = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
@@ -34,6 +38,16 @@ def rdkit() -> Any:
 
     rdBase.DisableLog("rdApp.*")
     return Chem
+
+
+def listed(file: str, names: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """A SMILES file: a molecule on each line, and after it any name. `names` are those of the field, or a heading."""
+    if not storage.exists(file):
+        raise UserError(f"{file} is missing")
+    for position, line in enumerate(read_text(file).splitlines(), 1):
+        found = re.fullmatch(r"([^\s#]\S*(?: \|[^|]*\|)?)\s*(.*)", line.strip())
+        if found and field_name(found[1]) not in names:
+            yield position, {names[0]: found[1], **({"id": found[2]} if found[2] else {})}
 
 
 def _parse(smiles: Any) -> Any:

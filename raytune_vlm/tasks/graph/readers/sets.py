@@ -111,9 +111,9 @@ def stored_units(source: GraphSource, options: GraphOptions, cache: str, key: st
     if labelled and split not in (*SPLITS, WHOLE):
         raise UserError(f"only train, validation and test are kept apart, so the split '{split}' can only be predicted")
     part = Part(cache, key, split, options, labelled)
-    for start in range(0, len(stored.arrays[f"targets.{split}"]), UNIT_RECORDS):
+    for start in range(0, total := len(stored.arrays[f"targets.{split}"]), UNIT_RECORDS):
         read = functools.partial(part.read, start, start + UNIT_RECORDS)
-        yield LazyUnit(source.path, start + 1, key, records=read)
+        yield LazyUnit(source.path, start + 1, key, records=read, count=min(total - start, UNIT_RECORDS))
     for name, lines in stored.about.get("rejects", {}).items():
         owner = split_name(name.rpartition(".")[0])  # a split's own table; the graph's count against training
         if split == owner or (owner not in known and split in ("train", WHOLE)):

@@ -68,5 +68,7 @@ def table_units(source: GraphSource) -> Iterator[LazyUnit]:
                 last = value
             digest = fingerprint(repr(chunk))
             fetch = functools.partial(_fetch, source, (chunk[0][key], last), first, digest)
-            yield LazyUnit(storage.join(source.path, source.table or ""), first, digest, records=fetch)
+            yield LazyUnit(
+                storage.join(source.path, source.table or ""), first, digest, records=fetch, count=len(chunk)
+            )
             first += len(chunk)
