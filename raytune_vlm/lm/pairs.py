@@ -9,7 +9,7 @@ import pyarrow as pa
 from raytune_vlm.data.batches import Sample
 from raytune_vlm.lm.branches import BRANCH, branches_of
 
-# The rejected side has its own images, which are the chosen side's unless the record says otherwise.
+# `images` is null where they are the chosen side's.
 REJECTED = pa.struct(
     {"rows": pa.list_(BRANCH), "images": pa.list_(pa.string()), "grids": pa.list_(pa.list_(pa.int32()))}
 )
@@ -19,7 +19,8 @@ def rejected_of(chat: Sample) -> list[Sample]:
     """The row of the rejected side's last answer, and then its branches. Nothing, for a sample that is no pair."""
     if not (side := chat.row.get("rejected")):
         return []
-    own = {"branches": side["rows"], "images": side["images"], "grids": side["grids"]}
+    images = chat.row["images"] if side["images"] is None else side["images"]
+    own = {"branches": side["rows"], "images": images, "grids": side["grids"]}
     return branches_of(replace(chat, row={**chat.row, **own}))
 
 

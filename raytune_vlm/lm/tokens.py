@@ -69,7 +69,7 @@ class Tokens:
         return {"prompt_turns": json.dumps([turn.message() for turn in self.prompt], default=str)}
 
     rejected: "Tokens | None" = None  # the other side of a pair
-    images: Sequence[str] = ()  # of a rejected side: the keys of those that it shows
+    images: list[str] | None = None  # of a rejected side with images of its own: their keys
     desirable: bool | None = None
 
     def columns(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Tokens:
         if not (other := self.rejected):
             return {} if self.desirable is None else {"desirable": self.desirable}
         rows = list(map(self._stored, [other, *other.branches]))
-        side = {"rows": rows, "images": list(other.images), "grids": other.grids}
+        side = {"rows": rows, "images": other.images, "grids": other.grids}
         return {"rejected": side, "rejected_answer": other.target}
 
     def rows(self) -> list["Tokens"]:
@@ -234,9 +234,10 @@ class Tokeniser:
         tokens = replace(self._tokenise(conversation, pictures), desirable=conversation.desirable)
         if not conversation.rejected:
             return tokens
-        rejected = replace(self._tokenise(conversation.rejected, others), images=[one.key for one in others])
+        rejected, keys = self._tokenise(conversation.rejected, others), [one.key for one in others]
+        rejected.images = None if keys == [one.key for one in pictures] else keys
         sides = [[row.ids.tolist() for row in (side, *side.branches)] for side in (tokens, rejected)]
-        if sides[0] == sides[1] and rejected.images == [one.key for one in pictures]:
+        if sides[0] == sides[1] and rejected.images is None:
             raise EmptyRecord("its chosen and rejected answers are the same")
         return replace(tokens, rejected=rejected, notes=list(dict.fromkeys([*tokens.notes, *rejected.notes])))
 

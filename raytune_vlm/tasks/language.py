@@ -11,6 +11,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.lm.branches import answering_for, branches_of, with_branches
 from raytune_vlm.lm.conversation import Conversation
 from raytune_vlm.lm.json_schema import AnswerSchema
+from raytune_vlm.lm.pairs import rejected_of
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.tokens import Tokeniser
@@ -157,12 +158,24 @@ class LanguageTask(Task):
         rows = (branch.row for branch in branches_of(sample))
         return {f"Branch {at}": self.pieces(row["tokens"], row["labelled"]) for at, row in enumerate(rows, 1)}
 
+    def passages(self, chat: Sample) -> dict[str, Sequence[Piece]]:
+        """All of a chat's rows, under titles that say what its feedback is."""
+        row, others = chat.row, [one.row for one in rejected_of(chat)]
+        title = {True: "Labelled good", False: "Labelled bad", None: "Chosen" if others else "Tokens"}
+        rejected = {
+            f"Rejected, branch {at}" if at else "Rejected": self.pieces(one["tokens"], one["labelled"])
+            for at, one in enumerate(others)
+        }
+        own = {title[row.get("desirable")]: self.pieces(row["tokens"], row["labelled"])}
+        return {**own, **self.branch_texts(chat), **rejected}
+
     def view(self, sample: Sample) -> View:
         row = sample.row
         figures = [Figure(sample.image(key)) for key in row["images"]]
+        shown = (key for one in rejected_of(sample)[:1] for key in one.row["images"] if key not in row["images"])
+        figures += [Figure(sample.image(key), caption="With the rejected answer") for key in shown]
         trained = sum(sum(one.row["labelled"]) for one in with_branches([sample]))
-        passages = {"Tokens": self.pieces(row["tokens"], row["labelled"]), **self.branch_texts(sample)}
-        return View(figures, passages, {"tokens": len(row["tokens"]), "trained": trained})
+        return View(figures, self.passages(sample), {"tokens": len(row["tokens"]), "trained": trained})
 
     def footprint(self) -> Footprint:
         from raytune_vlm.models import loading, tuning

@@ -15,6 +15,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.events import NoteEvent, Sink, WarningEvent
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.recipe import Recipe
+from raytune_vlm.tasks.feedback import advice
 from raytune_vlm.tasks.manifests import current_manifests
 from raytune_vlm.tasks.protocol import Task, TaskReader
 from raytune_vlm.tasks.reading import Manifest, Reading, plan_readings, run_here
@@ -116,8 +117,8 @@ def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) ->
         yield (
             f"{source.path}: `{one.name}` is not read, and may change what {one.records:,} record(s) mean; one has "
             f"{one.example}. Read it by `fields`, `roles` or `prompt` (see docs/data.md#unread-fields), or "
-            f"leave it out with `ignore: [{one.name}]`."
-        )
+            f"leave it out with `ignore: [{one.name}]`. {advice([one.name], getattr(task, 'name', ''))}"
+        ).strip()
     others = [f"`{one.name}` ({one.records:,}, such as {one.example})" for one in left if not (one.matters and ours)]
     if others:
         more = f", and {len(others) - _SHOWN_FIELDS} more" * (len(others) > _SHOWN_FIELDS)

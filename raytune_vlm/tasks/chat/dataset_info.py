@@ -7,7 +7,9 @@ from raytune_vlm import storage
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.settings import suggest
 
-_SHARED = {"system": "system", "tools": "tools", "images": "image", "videos": "video", "kto_tag": "loss"}
+_SHARED = {"system": "system", "tools": "tools", "images": "image", "videos": "video", "kto_tag": "label"}
+_SHARED |= {"chosen": "chosen", "rejected": "rejected"}
+_JUDGED = {"instruction": "prompt", "output": "completion", "conversations": "messages"}  # in pairs and for KTO
 _COLUMNS = {  # its names for columns, and ours
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output", "history": "history", **_SHARED},
     "sharegpt": {"messages": "conversations", **_SHARED},
@@ -32,9 +34,9 @@ def source_of(path: str, name: str) -> dict[str, Any]:
     unknown = (entry.keys() - known) | (given.keys() - _COLUMNS.get(formatting, {}).keys())
     unknown |= tags.keys() - {f"{tag}_tag" for tag in ("role", "content", *_ROLES)}
     refusals = {
-        "holds preference pairs, which supervised training cannot use": entry.get("ranking"),
-        "marks answers as good or bad, for KTO; to train on the good ones, give its file with `fields: {loss: "
-        f"{given.get('kto_tag')}}}`": "kto_tag" in given,
+        "has both `ranking` and a `kto_tag`": entry.get("ranking") and "kto_tag" in given,
+        "names a `chosen` or a `rejected` column without `ranking: true`": not entry.get("ranking")
+        and given.keys() & {"chosen", "rejected"},
         f"has the formatting '{formatting}', which is not offered": formatting not in _COLUMNS,
         "is plain text for pre-training, without answers": given.keys() == {"prompt"} and given["prompt"] == "text",
         f"has `{min(unknown, default='')}`, which is not offered": unknown,
@@ -43,9 +45,12 @@ def source_of(path: str, name: str) -> dict[str, Any]:
     for reason in (reason for reason, applies in refusals.items() if applies):
         raise ValueError(f"the entry '{name}' {reason}")
     fields = {_COLUMNS[formatting][key]: column for key, column in given.items()}
+    if judged := "preference" if entry.get("ranking") else "kto" if "kto_tag" in given else None:
+        usual = {"alpaca": {"prompt": "instruction", "input": "input"}, "sharegpt": {"messages": "conversations"}}
+        fields = usual.get(formatting, {}) | {_JUDGED.get(name, name): column for name, column in fields.items()}
     return {
         **(on_hub if on_hub["dataset"] else {"path": storage.join(folder, entry["file_name"])}),
-        "format": formatting.replace("openai", "messages"),
+        "format": judged or formatting.replace("openai", "messages"),
         "images": folder if given.keys() & {"images", "videos"} else None,
         "fields": fields | {key: tags[f"{key}_tag"] for key in ("role", "content") if f"{key}_tag" in tags},
         "roles": {tags[f"{tag}_tag"]: role for tag, role in _ROLES.items() if f"{tag}_tag" in tags},

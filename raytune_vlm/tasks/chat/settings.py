@@ -21,7 +21,7 @@ class ChatSource(Source):
     system: str | None = None
     """The system message of records that have none."""
     prompt: str | None = None
-    """For `alpaca`, `pairs` and `qa`: a Jinja template that makes the prompt of a record's fields."""
+    """A Jinja template that makes the prompt of a record's fields, for the formats that have a prompt field."""
     answer: str | None = None
     """The same for the answer, such as `{{ choices[answer] }}`."""
     answer_lists: Literal["auto", "json", "alternatives", "lines"] = "auto"

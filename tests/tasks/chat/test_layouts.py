@@ -259,11 +259,11 @@ def test_an_entry_of_dataset_info(read, tmp_path):
     (tmp_path / "sets/mine.json").write_text(json.dumps([{"talk": said, "shots": ["a.png"]}]))
     tags = {"role_tag": "who", "content_tag": "says", "user_tag": "Q", "assistant_tag": "A"}
     mine = {"file_name": "sets/mine.json", "formatting": "sharegpt", "tags": tags}
-    entries = {"mine": mine | {"columns": {"messages": "talk", "images": "shots"}}, "pairs": mine | {"ranking": True}}
-    entries |= {"sound": mine | {"columns": {"audios": "a"}}, "kto": mine | {"columns": {"kto_tag": "label"}}}
+    entries = {"mine": mine | {"columns": {"messages": "talk", "images": "shots"}}}
+    entries |= {"sound": mine | {"columns": {"audios": "a"}}, "pairs": mine | {"columns": {"chosen": "a"}}}
     found = read(entries, "llamafactory", name="dataset_info.json", entry="mine")
     assert found == ([exchange("[1111]what", "red")], []) and not read.ready.faults
     assert raytune_vlm.load_recipe(read.ready.recipe) == read.ready.recipe
-    for entry, cause in {"pairs": "preference", "sound": "`audios`", "kto": "loss: label", "mnie": "'mine'"}.items():
+    for entry, cause in {"pairs": "ranking: true", "sound": "`audios`", "mnie": "'mine'"}.items():
         with pytest.raises(UserError, match=cause):
             read(None, "llamafactory", name="dataset_info.json", entry=entry)
