@@ -27,6 +27,7 @@ def rejected_of(chat: Sample) -> list[Sample]:
 def judged(reference: dict[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
     """A sample's reference with its feedback. A bad answer is no target."""
     if row.get("desirable") is False:
-        return {"target": None, "desirable": False, "rejected": reference["target"]}
+        rest = {key: value for key, value in reference.items() if key != "also_right"}
+        return rest | {"target": None, "desirable": False, "rejected": reference["target"]}
     feedback = {"rejected": row.get("rejected_answer"), "desirable": row.get("desirable")}
     return reference | {key: value for key, value in feedback.items() if value is not None}

@@ -77,9 +77,10 @@ class Tokens:
         lists = {"tokens": self.ids.tolist(), "labelled": self.labelled.tolist()}
         lists |= {"weights": self.weights} if self.weights else {}
         branches = {"branches": list(map(self._stored, self.branches))} if self.branches else {}
-        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids, **branches, **self._feedback()}
+        return {**lists, "prompt_length": self.prompt_length, "grids": self.grids, **branches, **self.feedback()}
 
-    def _feedback(self) -> dict[str, Any]:
+    def feedback(self) -> dict[str, Any]:
+        """The columns of a pair's rejected side, or of a label."""
         if not (other := self.rejected):
             return {} if self.desirable is None else {"desirable": self.desirable}
         rows = list(map(self._stored, [other, *other.branches]))

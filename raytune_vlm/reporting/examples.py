@@ -42,9 +42,12 @@ def choose_examples(file: str, scored: Scored | None) -> dict[str, list[Example]
 
 
 def _ranked(lines: list[dict[str, Any]], scored: Scored) -> dict[str, list[Example]]:
-    keys, places = [scored.task.sort_key(line) for line in lines], _places(lines, scored.validation)
+    """A sample without a target cannot be ranked, and is shown only where none has one."""
+    places = _places(lines, scored.validation)
+    answered = {at: scored.task.sort_key(line) for at, line in enumerate(lines) if line["target"] is not None}
+    keys = answered or dict.fromkeys(range(len(lines)), ())
     # Equal ones are taken from all over the split, since neighbours are usually about one picture.
-    order = sorted(range(len(lines)), key=lambda at: (keys[at], at * 0.618034 % 1))
+    order = sorted(keys, key=lambda at: (keys[at], at * 0.618034 % 1))
     worst = order[: min(_EACH, len(order) // 2)]
     best = order[len(worst) :][::-1][:_EACH]
 
@@ -54,7 +57,8 @@ def _ranked(lines: list[dict[str, Any]], scored: Scored) -> dict[str, list[Examp
         return Example(lines[at], scored.task.illustrate(load_sample(*places[at]), lines[at]))
 
     if keys[order[0]] == keys[order[-1]]:
-        return {"Predictions, which all score the same": [example(at) for at in sorted(worst + best)]}
+        heading = "Predictions, which all score the same" if answered else "Example predictions"
+        return {heading: [example(at) for at in sorted(worst + best)]}
     return {"Worst predictions": list(map(example, worst)), "Best predictions": list(map(example, best))}
 
 

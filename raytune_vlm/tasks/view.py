@@ -24,7 +24,7 @@ class Mark:
 
     shape: Literal["point", "box", "node", "line", "arrow"]
     at: Sequence[float]
-    role: Literal["context", "target", "prediction"] = "context"
+    role: Literal["context", "target", "prediction", "rejected"] = "context"
     label: str = ""  # drawn, so keep it short
     hint: str = ""  # shown under the pointer
 

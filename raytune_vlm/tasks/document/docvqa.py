@@ -10,7 +10,8 @@ from raytune_vlm.data.harmless import declare_class, declare_origin
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.data.unread import is_blank
-from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.errors import EmptyRecord, RecordError, UserError
+from raytune_vlm.tasks import feedback
 from raytune_vlm.tasks.document.ocr.files import Finder
 from raytune_vlm.tasks.document.page import Page, Question, clean, listed, paired, read_page
 from raytune_vlm.tasks.document.records import PAGE, Document, load_page, page_number
@@ -19,9 +20,11 @@ from raytune_vlm.tasks.sources import check_fields, header, source_units
 
 _DOCVQA = {
     "question": ("question",),
-    "answers": ("answers", "answer"),
+    "answers": ("answers", "answer", "chosen"),
     "image": ("image", "image_local_name", "image_path", "image_name"),
     "id": ("id", "questionid", "question_id"),
+    "rejected": feedback.REJECTED,
+    "label": feedback.LABEL,
     "ocr": ("ocr",),
     "page": PAGE,
     "words": ("words", "ocr_words", "ocr_tokens", "tokens"),
@@ -95,13 +98,31 @@ def _answers(value: Any) -> list[Any]:
     return (found == [value] and isinstance(value, str) and printed_texts(value)) or found
 
 
+def _judged(question: Question, fields: Fields, source: DocumentSource) -> Question:
+    if source.feedback == "labels":
+        desirable = feedback.verdict(fields, "document")
+        return question._replace(desirable=desirable if question.answers else None)
+    if source.feedback != "pairs":
+        return question
+    given = fields.get(*feedback.REJECTED)
+    if not fields.labelled:
+        return question
+    if not fields.has(*feedback.REJECTED):
+        raise RecordError(feedback.lacking("rejected", fields, "document"))
+    if len(rejected := list(filter(None, map(clean, _answers(given))))) != 1:
+        raise RecordError(f"it has {len(rejected)} rejected answers; give one in each record")
+    if rejected[0] in question.answers:
+        raise EmptyRecord("its rejected answer is one of its right ones")
+    return question._replace(rejected=rejected[0])
+
+
 def read_docvqa(record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Document:
     fields = Fields(record, source.fields, labelled)
     text, name = clean(fields.text("question")), clean(fields.get(*_DOCVQA["id"]))
     fields.answer(*_DOCVQA["answers"])
     answers = list(dict.fromkeys(filter(None, map(clean, _answers(fields.get(*_DOCVQA["answers"]))))))
     official = "id" not in source.fields and clean(fields.get(*_DOCVQA["id"][1:]))
-    question = Question(text, answers, official or name or None)
+    question = _judged(Question(text, answers, official or name or None), fields, source)
     if fields.has("image_local_name") or fields.has("operation/reasoning"):  # InfographicVQA
         fields.metadata("evidence", "image_url")
     return table_document(name, fields, source, images)._replace(questions=[question])

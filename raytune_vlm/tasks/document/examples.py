@@ -40,6 +40,8 @@ class Example:
     prompt: str
     answers: tuple[str, ...]  # none where the answer is to be predicted
     painted: tuple[int, ...] = ()  # places in the page's words
+    rejected: str | None = None
+    desirable: bool | None = None
 
     @property
     def hidden(self) -> tuple[int, ...]:
@@ -50,7 +52,8 @@ class Example:
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> "Example":
-        return cls(row["task"], row["prompt"], tuple(row["references"]), tuple(row["painted"]))
+        feedback = row.get("question_rejected"), row.get("desirable")
+        return cls(row["task"], row["prompt"], tuple(row["references"]), tuple(row["painted"]), *feedback)
 
 
 def _any(values: Sequence[T], rng: RandomState) -> T:
@@ -118,7 +121,7 @@ def _example(task: Exercise, page: Page, question: Question | None, mix: Mix, rn
     instruction = _any(_INSTRUCTIONS[task], rng)
     if task == "qa" and question:
         prompt = question.text if rng.random_sample() < bare else instruction.format(question.text)
-        return Example(task, prompt, tuple(question.answers))
+        return Example(task, prompt, tuple(question.answers), (), question.rejected, question.desirable)
     if task == "question" and question:
         return Example(task, instruction.format(question.answers[0]), (question.text,))
     if task == "caption":

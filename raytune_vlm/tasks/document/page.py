@@ -31,6 +31,8 @@ class Question(NamedTuple):
     text: str
     answers: Sequence[str]  # the first is trained on, and any counts as right
     id: str | None = None
+    rejected: str | None = None  # a worse answer
+    desirable: bool | None = None  # where its answer is labelled good or bad
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 from raytune_vlm.data.settings import Source
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.models.settings import ModelSettings
-from raytune_vlm.settings import PATH, Location, Settings
+from raytune_vlm.settings import NOT_IN_SHARDS, PATH, Location, Settings
 
 Exercise = Literal["qa", "question", "caption", "masked", "highlighted", "read"]
 Level = Literal["word", "phrase", "line", "paragraph"]
@@ -57,6 +57,14 @@ class DocumentSource(Mix, Source):
     """For `docvqa`: the folder of OCR files, laid out as the images are. Default: beside the images."""
     fields: dict[str, str] = {}
     """For `docvqa`: your name for a field, such as `{question: query}`."""
+    feedback: Annotated[Literal["answers", "pairs", "labels"], NOT_IN_SHARDS] = "answers"  # see `reader_key`
+    """For `docvqa`: `pairs` have a `rejected` answer beside the right ones, and `labels` a good or bad `label`."""
+
+    @model_validator(mode="after")
+    def _judges_answers(self) -> Self:
+        if self.feedback != "answers" and (self.format != "docvqa" or self.tasks.keys() != {"qa"}):
+            raise ValueError("`feedback` is on the answers to questions, so it needs `format: docvqa` and `tasks: qa`")
+        return self
 
 
 class DocumentModel(ModelSettings):

@@ -56,7 +56,9 @@ class StockTask(DocumentTask, LanguageTask):
             parts += [Text(text, body=True), Text("\n\n")]
         turns = [Turn("user", [*parts, Text(example.prompt)])]
         turns += [Turn("assistant", [Text(answer)]) for answer in example.answers[:1]]
-        return self.conversation_row(Conversation(turns), [picture] * self.shows_pixels)
+        worse = Conversation([turns[0], Turn("assistant", [Text(example.rejected)])]) if example.rejected else None
+        conversation = Conversation(turns, rejected=worse, desirable=example.desirable)
+        return self.conversation_row(conversation, [picture] * self.shows_pixels)
 
     def _as_chat(self, sample: Sample, page: Page, example: Example) -> Sample:
         key = sample.row["images"][0]

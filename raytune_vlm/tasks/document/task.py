@@ -17,7 +17,9 @@ from raytune_vlm.data.tables import Unit
 from raytune_vlm.data.unread import leave
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.lm import tokens
+from raytune_vlm.lm.pairs import judged
 from raytune_vlm.models.files import find_model
+from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import fingerprint, plug_in, plug_in_source
 from raytune_vlm.tasks.document import demo, display, examples, scores
 from raytune_vlm.tasks.document.blueprint import is_cream
@@ -56,6 +58,7 @@ class DocumentTask(Task):
             ("question", pa.string()),  # and from these three, training draws a new one on each visit
             ("question_answers", pa.list_(pa.string())),
             ("mix", pa.string()),
+            ("question_rejected", pa.string()),
             ("question_id", pa.string()),
             ("source", pa.string()),
             *tokens.SCHEMA,  # for a stock model, the evaluation example's tokens
@@ -94,7 +97,12 @@ class DocumentTask(Task):
 
     def reader_key(self, source: DocumentSource) -> str:
         shown = self.shows_pixels, self.shows_words, self.options.objects
-        return fingerprint(_READER_VERSION, self.rows_key(source), shown, source.name, plug_in_source(source.format))
+        own = source.name, plug_in_source(source.format), *[source.feedback] * (source.feedback != "answers")
+        return fingerprint(_READER_VERSION, self.rows_key(source), shown, *own)
+
+    @classmethod
+    def feedback(cls, source: DocumentSource) -> Feedback:
+        return source.feedback
 
     def units(self, source: DocumentSource, labelled: bool) -> Iterator[Unit]:
         return find_format(source.format).units(source, labelled)
@@ -122,7 +130,8 @@ class DocumentTask(Task):
             row = self.row(picture, page, example)
             row.columns |= example.columns() | {"mix": mix, "source": source.name}
             if question:
-                row.columns |= dict(zip(("question", "question_answers", "question_id"), question, strict=True))
+                row.columns |= dict(zip(("question", "question_answers", "question_id"), question[:3], strict=True))
+                row.columns |= {"question_rejected": question.rejected} if question.rejected else {}
             row.images = [picture] * self.shows_pixels + [packed]
             row.id, row.group, row.links = name or None, picture.key, [picture.key]
             row.notes = [*row.notes, *(note for note, applies in notes.items() if applies)]
@@ -136,7 +145,8 @@ class DocumentTask(Task):
         row = sample.row
         page = Page.unpack(sample.image(row["images"][-1]))
         if training:
-            question = Question(row["question"], row["question_answers"]) if row["question"] else None
+            feedback = row.get("question_rejected"), row.get("desirable")
+            question = Question(row["question"], row["question_answers"], None, *feedback) if row["question"] else None
             bare = self.bare_questions if self.options.bare_questions is None else self.options.bare_questions
             mix, rng = Mix.model_validate_json(row["mix"]), np.random.RandomState(sample.seed)
             with suppress(RecordError):
@@ -158,7 +168,8 @@ class DocumentTask(Task):
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         target, *others = row["references"] or [None]
         about = {"also_right": others, "question_id": row["question_id"], "source": row["source"]}
-        return {"target": target, "prompt": row["prompt"], **{key: value for key, value in about.items() if value}}
+        given = {key: value for key, value in about.items() if value}
+        return judged({"target": target, "prompt": row["prompt"], **given}, row)
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(predictions)

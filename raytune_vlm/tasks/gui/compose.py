@@ -1,7 +1,7 @@
 """Words a screen or a move as a conversation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn
 from raytune_vlm.tasks.gui.geometry import Frame, centre
@@ -39,6 +39,20 @@ def grounding(elements: Sequence[Element], asking: Asking, frame: Frame) -> Conv
             parts.insert(("first", "middle", "last").index(asking.image_position), _IMAGE)
         turns += [Turn("user", parts), *([Turn("assistant", [Text(answer)])] if answer else [])]
     return Conversation(turns)
+
+
+def rejected_text(element: Element, task: str, frame: Frame) -> str:
+    return (
+        str(frame.write(element.rejected if "bbox" in task else centre(element.rejected))) if element.rejected else ""
+    )
+
+
+def with_feedback(conversation: Conversation, rejected: str, desirable: bool | None) -> Conversation:
+    """Of a conversation with one question. `rejected` is its only answer, if it has no other."""
+    if not rejected:
+        return replace(conversation, desirable=desirable) if conversation.turns[1:] else conversation
+    worse = Conversation([conversation.turns[0], Turn("assistant", [Text(rejected)])])
+    return replace(conversation, rejected=worse) if conversation.turns[1:] else replace(worse, desirable=False)
 
 
 def action_text(actions: Sequence[Action], frame: Frame) -> str:

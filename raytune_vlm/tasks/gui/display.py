@@ -10,15 +10,18 @@ from raytune_vlm.tasks.gui.records import Action, Element
 from raytune_vlm.tasks.protocol import Sample
 from raytune_vlm.tasks.view import Figure, Mark, Piece, View
 
-Role = Literal["context", "target", "prediction"]
+Role = Literal["context", "target", "prediction", "rejected"]
 
 
 def _element_marks(element: Element, task: str, label: str = "") -> list[Mark]:
+    rejected = []
+    if place := element.rejected:
+        rejected = [_mark("box", place if "bbox" in task else centre(place), "rejected", "rejected", "")]
     if element.box is None:
-        return []
+        return rejected
     box = Mark("box", element.box, "target", label, element.instruction)
     point = Mark("point", element.point or centre(element.box), "target", hint=element.instruction)
-    return [box] if "bbox" in task else [box, point]
+    return ([box] if "bbox" in task else [box, point]) + rejected
 
 
 def _action_marks(actions: Sequence[Action], role: Role, span: Sequence[float] = (1, 1)) -> list[Mark]:
@@ -40,10 +43,11 @@ def _move_marks(example: Mapping[str, Any], reference: Mapping[str, Any]) -> lis
     *earlier, own = ([Action(**one) for one in step] for step in [*example["history"], example["actions"]])
     box = [Mark("box", reference["box"], "target")] if reference.get("box") else []
     history = [_action_marks(step, "context") for step in earlier if len(example["sizes"]) > 1]
-    return [*history, box + _action_marks(own, "target")]
+    rejected = _action_marks([Action(**one) for one in example.get("rejected", ())], "rejected")
+    return [*history, box + _action_marks(own, "target") + rejected]
 
 
-def view(stored: Sample, chat: Sample, tokens: Sequence[Piece]) -> View:
+def view(stored: Sample, chat: Sample, passages: dict[str, Sequence[Piece]]) -> View:
     """`chat` is what `collate.visit` made of the stored sample."""
     example, row = json.loads(stored.row["example"]), chat.row
     facts: dict[str, Any] = {"task": "navigation", "tokens": len(row["tokens"]), "trained": sum(row["labelled"])}
@@ -62,7 +66,7 @@ def view(stored: Sample, chat: Sample, tokens: Sequence[Piece]) -> View:
         Figure(chat.image(key), marks[at], cells[at] if cells else None, captions[at])
         for at, key in enumerate(row["images"])
     ]
-    return View(figures, {"Tokens": tokens}, facts)
+    return View(figures, passages, facts)
 
 
 def illustrate(sample: Sample, prediction: Mapping[str, Any]) -> View:

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 from raytune_vlm.data import tables
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import plug_in
-from raytune_vlm.tasks.gui import grounding, navigation, screenagent
+from raytune_vlm.tasks.gui import feedback, grounding, navigation, screenagent
 from raytune_vlm.tasks.gui.records import Format
 from raytune_vlm.tasks.gui.settings import GuiSource
 from raytune_vlm.tasks.sources import check_fields, header, source_units
 
 _BOX_COLUMNS = sorted({column for columns in grounding.BOX_COLUMNS.values() for column in columns})
 _FINDING, _ACTING = ["task"], ["action_space"]
+_JUDGED_STEP = ["label", *feedback.OF_STEP]
 FORMATS = {
     "showui": Format(grounding.read_showui, ["img_url", "element"], [*_FINDING, "turns"]),
     "screenspot": Format(grounding.read_screenspot, ["img_url", "task", "bbox", "data_type", "img_size"], _FINDING),
     "table": Format(
         grounding.read_table,
-        ["image", "instruction", "box", "point", "img_size", "episode", *_BOX_COLUMNS],
-        [*_FINDING, "box", "units"],
+        ["image", "instruction", "box", "point", "img_size", "episode", *_BOX_COLUMNS, "label", *feedback.OF_ELEMENT],
+        [*_FINDING, "box", "units", "feedback"],
     ),
     "screenagent": Format(screenagent.read_click, [], _FINDING),
     "screenagent-steps": Format(screenagent.read_step, [], _ACTING),
@@ -28,8 +29,8 @@ FORMATS = {
     "miniwob": Format(navigation.read_miniwob, ["img_url", "task"], _ACTING),
     "steps": Format(
         navigation.read_steps,
-        ["image", "task", "action", "value", "position", "x", "y", "img_size", "history", "episode"],
-        [*_ACTING, "units"],
+        ["image", "task", "action", "value", "position", "x", "y", "img_size", "history", "episode", *_JUDGED_STEP],
+        [*_ACTING, "units", "feedback"],
     ),
 }
 _HEADERS: dict[str, list[Sequence[str]]] = {
@@ -53,7 +54,7 @@ def action_space_of(source: GuiSource) -> str | None:
 
 def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Unit]:
     form = find_format(source.format)
-    for key in ("box", "units", "turns", "task", "action_space"):
+    for key in ("box", "units", "turns", "task", "action_space", "feedback"):
         if key not in form.settings and getattr(source, key) != GuiSource.model_fields[key].default:
             raise UserError(f"{source.path}: the format '{source.format}' has no use for `{key}`")
     if source.format in FORMATS:

@@ -8,7 +8,7 @@ from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.data.unread import is_blank
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.gui import leftovers
+from raytune_vlm.tasks.gui import feedback, leftovers
 from raytune_vlm.tasks.gui.geometry import Place, Size, centre, inside, is_near, on_screen, span_of
 from raytune_vlm.tasks.gui.records import (
     Context,
@@ -96,18 +96,26 @@ def read_table(fields: Fields, context: Context) -> Screen:
     image, order, units = screenshot(fields, context, IMAGE), context.source.box, context.source.units
     if translations := [name for name in fields.values if re.fullmatch(r"instruction_[a-z]{2}", name)]:
         fields.metadata(*translations)
-    box = point = None
+    box = point = rejected = None
+    desirable, is_pair = feedback.label(fields, context), context.source.feedback == "pairs"
     if order and units:
+        is_click = desirable is False and not is_blank(fields.get("point"))  # a bad click needs no box
+        needed = fields.labelled and not is_click
         columns = BOX_COLUMNS[order] if not fields.has(*BOX) and all(map(fields.has, BOX_COLUMNS[order])) else ()
         if cells := in_columns(fields, columns, units):
-            box = numbers(cells, ", ".join(columns), 4) if fields.labelled or any(cells) else None
+            box = numbers(cells, ", ".join(columns), 4) if needed or any(cells) else None
         else:
-            box = _box(fields, fields.labelled, *BOX)
-        if box:
+            box = _box(fields, needed, *BOX)
+        if box or is_click:
             span = span_of(units, declared_size(fields, image, "width") if units == "pixels" else ())
+        if is_click:
+            box, rejected = None, on_screen(numbers(fields.get("point"), "point", 2), span, order)
+        elif box:
             point = _click(fields, box := on_screen(box, span, order), span, order)
-            leftovers.of_element(fields, box, span, *columns)
+            leftovers.of_element(fields, box, span, *columns, *feedback.OF_ELEMENT * is_pair)
+            rejected = feedback.rejected_place(fields, span, order) if is_pair else None
+            box, rejected = (None, box) if desirable is False else (box, rejected)
     if (task := as_text(fields.get("grounding_task")).lower()) not in ("", *get_args(Grounding)):
         raise RecordError(f"there is no grounding task '{task}'; {suggest(task, get_args(Grounding))}")
-    element = Element(fields.text(*INSTRUCTION), box, point)
-    return Screen(image, [element], as_text(fields.get("episode")), task=task or None)
+    element = Element(fields.text(*INSTRUCTION), box, point, rejected)
+    return Screen(image, [element], as_text(fields.get("episode")), task=task or None, desirable=desirable)

@@ -8,7 +8,7 @@ from raytune_vlm.data.fields import Fields, as_list, as_text
 from raytune_vlm.data.harmless import declare_class
 from raytune_vlm.data.unread import is_blank
 from raytune_vlm.errors import RecordError
-from raytune_vlm.tasks.gui import leftovers
+from raytune_vlm.tasks.gui import feedback, leftovers
 from raytune_vlm.tasks.gui.geometry import Place, Size, centre, clipped, corners, divided, on_screen, span_of
 from raytune_vlm.tasks.gui.grounding import IMAGE
 from raytune_vlm.tasks.gui.records import (
@@ -165,12 +165,12 @@ def read_miniwob(fields: Fields, context: Context) -> Move:
     return move
 
 
-def _plain_action(step: Fields, span: Size, units: str | None, path: str) -> Action:
+def _plain_action(step: Fields, span: Size, units: str | None, path: str, *read: str) -> Action:
     columns = ("x", "y") if is_blank(position := step.get("position")) and step.has("x") and step.has("y") else ()
     if not all(map(is_blank, cells := in_columns(step, columns, units))):
         position = cells
     action = Action(step.text("action").strip().upper(), _value(step.get("value")), _position(position, span))
-    leftovers.of_step(step, action, path, *columns)
+    leftovers.of_step(step, action, path, *columns, *read)
     return action
 
 
@@ -182,6 +182,14 @@ def read_steps(fields: Fields, context: Context) -> Move:
         declare_class(step)
         own = size_in(step.get("img_size")) if units == "pixels" and step.get("img_size") else span
         history.append(Past(step.get(*IMAGE), [_plain_action(step, own, units, "history.")]))
-    answer = [_plain_action(fields, span, units, "")] if _answered(fields, "action") else []
+    desirable, is_pair = feedback.label(fields, context), context.source.feedback == "pairs"
+    answer = (
+        [_plain_action(fields, span, units, "", *feedback.OF_STEP * is_pair)] if _answered(fields, "action") else []
+    )
+    other = feedback.rejected_step(fields) if is_pair and answer else None
+    rejected = [_plain_action(other, span, units, "rejected.")] if other else []
+    answer, rejected = ([], answer) if desirable is False else (answer, rejected)
     space = as_text(fields.get("action_space")) or "web"
-    return Move(image, fields.text("task"), space, answer, history, as_text(fields.get("episode")))
+    return Move(
+        image, fields.text("task"), space, answer, history, as_text(fields.get("episode")), {}, rejected, desirable
+    )

@@ -26,6 +26,7 @@ class Element:
     instruction: str
     box: Place | None  # None in a record without its answer
     point: Place | None = None  # where to click; default: the box's centre
+    rejected: Place | None = None  # a point or a box that is the worse answer, or without `box` a bad one
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Screen:
     about: dict[str, Any] = field(default_factory=dict)  # JSON values that scoring needs
     task: str | None = None  # always this grounding task
     dropped: list[str] = field(default_factory=list)  # why each other element was left out
+    desirable: bool | None = None
 
 
 @dataclass
@@ -64,6 +66,8 @@ class Move:
     history: list[Past]
     episode: str = ""
     about: dict[str, Any] = field(default_factory=dict)
+    rejected: list[Action] = field(default_factory=list)  # the worse answer, or without `actions` a bad one
+    desirable: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Context:
 class Format:
     read: Callable[[Fields, Context], Screen | Move]
     fields: Sequence[str] = ()  # those that `fields` may rename
-    settings: Sequence[str] = ()  # which of a source's `box`, `units`, `turns`, `task` and `action_space` it uses
+    settings: Sequence[str] = ()  # which of a source's `box`, `units`, `turns`, `task`, `feedback`, … it uses
 
 
 def published(record: Any) -> Fields:

@@ -14,12 +14,14 @@ import pyarrow as pa
 from raytune_vlm.data.images import Picture, decode
 from raytune_vlm.data.shards import Row
 from raytune_vlm.errors import EmptyRecord, RecordError
+from raytune_vlm.lm.pairs import judged
 from raytune_vlm.lm.tokens import Tokeniser, TooLong
 from raytune_vlm.settings import suggest
 from raytune_vlm.tasks.gui import uigraph
 from raytune_vlm.tasks.gui.actions import fault
-from raytune_vlm.tasks.gui.geometry import require_area
+from raytune_vlm.tasks.gui.geometry import centre, inside, require_area
 from raytune_vlm.tasks.gui.records import Context, Element, Move, Screen
+from raytune_vlm.tasks.gui.settings import FINDING
 from raytune_vlm.tasks.gui.views import Viewer
 
 # `example` and `reference` are JSON. Where tokens are selected, `components` holds each image's UI graph.
@@ -43,6 +45,14 @@ def _left_out(reason: str) -> str:
     return f"left out, as unusable elements: {kind}"
 
 
+def _stored(element: Element) -> dict[str, Any]:
+    return {key: value for key, value in asdict(element).items() if key != "rejected" or value}
+
+
+def _label(read: Screen | Move) -> dict[str, bool]:
+    return {} if read.desirable is None else {"desirable": read.desirable}
+
+
 @dataclass(frozen=True)
 class RowMaker:
     viewer: Viewer
@@ -63,20 +73,32 @@ class RowMaker:
             raise errors[0] if errors else EmptyRecord("it has no elements")
         first, *rest = rows or [self._finding(screen, usable)]
         reasons = ["it is over gui.max_length" if isinstance(error, TooLong) else str(error) for error in errors]
-        return [replace(first, notes=list(map(_left_out, screen.dropped + reasons))), *rest]
+        return [replace(first, notes=[*first.notes, *map(_left_out, screen.dropped + reasons)]), *rest]
 
     def _finding(self, screen: Screen, elements: list[Element]) -> Row:
         source = self.context.source
         example = {
-            "elements": list(map(asdict, elements)),
+            "elements": list(map(_stored, elements)),
             "turns": source.turns,
             "grounding": screen.task or source.task,
         }
+        if source.feedback != "answers":
+            example |= {"grounding": self._judged_task(example["grounding"], elements[0]), **_label(screen)}
         task = self.viewer.usual_task(example)
         if elements[0].box is None and not task.startswith("text"):
             raise RecordError(f"it has no box, and {task} asks about one")
         reference = {"task": task, "query": elements[0].instruction, "box": elements[0].box, **screen.about}
-        return self._row(example, [screen.image], reference)
+        row, (first, *_) = self._row(example, [screen.image], reference), elements
+        hits = first.box and first.rejected and task == "text2point" and inside(centre(first.rejected), first.box)
+        return replace(row, notes=["have a rejected click that is inside the right box too"] * bool(hits))
+
+    def _judged_task(self, given: str | None, element: Element) -> str:
+        """Feedback is on a place, so the task is one that finds it, and is not drawn."""
+        is_point = len(element.rejected or ()) == 2
+        task = given or ("text2point" if is_point else self.viewer.options.heaviest(FINDING))
+        if task not in FINDING or (is_point and task == "text2bbox"):
+            raise RecordError(f"its feedback is on a {'point' if is_point else 'place'}, which {task} does not ask for")
+        return task
 
     def of_move(self, move: Move) -> list[Row]:
         options = self.viewer.options
@@ -91,6 +113,7 @@ class RowMaker:
         value = move.actions[0].value if move.actions else None
         reference = {"task": "navigation", "query": move.task, "actions": names, "value": value, **move.about}
         example: dict[str, Any] = {"task": move.task, "space": space, "actions": list(map(asdict, move.actions))}
+        example |= ({"rejected": list(map(asdict, move.rejected))} if move.rejected else {}) | _label(move)
         dropped = 0
         while True:
             example["history"] = [list(map(asdict, past.actions)) for past in move.history[dropped:]]
@@ -124,10 +147,12 @@ class RowMaker:
         return Row(
             columns={
                 "example": json.dumps(example),
-                "reference": json.dumps({"target": tokens.target or None, **reference, **frame}),
+                "reference": json.dumps(
+                    judged({"target": tokens.target or None}, tokens.feedback()) | reference | frame
+                ),
                 "components": [base64.b64encode(labels.astype("<i4").tobytes()).decode() for labels in graphs],
             },
-            size=len(tokens.ids),
+            size=tokens.size(),
             group=pictures[-1].key,
             shared=tokens.shared(),
             images=pictures,

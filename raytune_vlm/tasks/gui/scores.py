@@ -159,5 +159,5 @@ def score(predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
 
 def names(references: Iterable[Mapping[str, Any]]) -> set[str]:
     """The metrics that samples with these references yield, found by scoring one of each kind."""
-    kinds = {(one["task"], one.get("benchmark"), "box" in one): one for one in references}
+    kinds = {(one["task"], one.get("benchmark"), "box" in one): one for one in references if one["target"]}
     return set(score([{**one, "prediction": ""} for one in kinds.values()]))

@@ -12,6 +12,7 @@ from raytune_vlm.tasks.gui.prompts import Prompts
 Units = Literal["relative", "thousandths", "pixels"]
 BoxOrder = Literal["xyxy", "xywh", "yxyx", "yxhw", "cxcywh"]
 Grounding = Literal["text2point", "text2bbox", "point2text", "bbox2text"]
+FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
 HistoryMode = Literal["tttt", "vvvv", "vtvt", "tvtv", "vvtt", "ttvv"]
 
 
@@ -30,6 +31,8 @@ class GuiSource(Source):
     """Always this grounding task. Default: drawn from `gui.tasks` in training, and the heaviest in evaluation."""
     action_space: str | None = None
     """For navigation: the name of an action space, instead of the format's own."""
+    feedback: Annotated[Literal["answers", "pairs", "labels"], NOT_IN_SHARDS] = "answers"  # see `reader_key`
+    """For `table` and `steps`: `pairs` have a rejected answer beside the right one, and `labels` a good or bad one."""
 
 
 class History(Settings):

@@ -16,12 +16,13 @@ from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.thoughts import without_thoughts
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
+from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
 from raytune_vlm.tasks.gui import convention, demo, display, formats, rewards, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
-from raytune_vlm.tasks.gui.settings import Grounding, GuiOptions, GuiSource
+from raytune_vlm.tasks.gui.settings import FINDING, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
 from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Batch, BuiltInReward, Direction, Placement, Sample
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from raytune_vlm.lm.model import LanguageModel
 
 _READER_VERSION = 2  # raise it when the same record would give another row
-_FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
 
 
 class GuiTask(LanguageTask):
@@ -102,7 +102,12 @@ class GuiTask(LanguageTask):
         """Of the settings that draws use, rows depend only on the heaviest task and on whether tokens are selected."""
         options, tokens = self.options, self.lm.tokens_key(self.options.for_shards())
         drawn = options.heaviest(), bool(options.selection.ratio)
-        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), drawn)
+        judged = [source.feedback, options.heaviest(FINDING)] * (source.feedback != "answers")
+        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), drawn, *judged)
+
+    @classmethod
+    def feedback(cls, source: GuiSource) -> Feedback:
+        return source.feedback
 
     def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
         if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
@@ -128,7 +133,7 @@ class GuiTask(LanguageTask):
             raise UserError("a GUI model is asked about exactly one --image")
         if like and (space := formats.action_space_of(like)):
             return {"image": images[0], "task": prompt, "action_space": space}, "steps"
-        finding = like.task if like and like.task in _FINDING else self.options.heaviest(_FINDING)
+        finding = like.task if like and like.task in FINDING else self.options.heaviest(FINDING)
         return {"image": images[0], "instruction": prompt, "grounding_task": finding}, "table"
 
     def chats(self, samples: Sequence[Sample], training: bool) -> list[Sample]:
@@ -166,8 +171,7 @@ class GuiTask(LanguageTask):
 
     def view(self, sample: Sample) -> View:
         chat, _ = visit(self.viewer, sample, training=True, selects=bool(self.options.selection.ratio))
-        view = display.view(sample, chat, self.pieces(chat.row["tokens"], chat.row["labelled"]))
-        return replace(view, passages={**view.passages, **self.branch_texts(chat)})
+        return display.view(sample, chat, self.passages(chat))
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         return display.illustrate(sample, without_thoughts(prediction))

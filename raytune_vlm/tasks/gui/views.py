@@ -50,7 +50,7 @@ class Viewer:
             return self._move(example, training)
         task, position = self.usual_task(example), self.options.image_position.replace("random", "middle")
         asking = compose.Asking(task, self.options.prompts.grounding(task, 0, self.units), position)
-        return self._ask([Element(**example["elements"][0])], asking, example["sizes"][0])
+        return self._ask([Element(**example["elements"][0])], asking, example["sizes"][0], example.get("desirable"))
 
     def drawn(
         self, example: dict[str, Any], group: np.random.RandomState, own: np.random.RandomState
@@ -74,7 +74,7 @@ class Viewer:
         turns = min(example["turns"], len(elements))
         while turns:
             try:
-                return self._ask(elements[:turns], asking, size), window
+                return self._ask(elements[:turns], asking, size, example.get("desirable")), window
             except RecordError:  # too long, or a crop so narrow that the processor refuses it
                 turns = turns * 3 // 4
         return self.fixed(example), None  # which was found to fit when the record was read
@@ -82,8 +82,13 @@ class Viewer:
     def _tokens(self, conversation: Any, sizes: Sequence[Sequence[int]]) -> Tokens:
         return self.tokeniser(conversation, [Picture("", b"", width, height) for width, height in sizes])
 
-    def _ask(self, elements: Sequence[Element], asking: compose.Asking, size: Sequence[int]) -> Asked:
-        tokens = self._tokens(compose.grounding(elements, asking, self.frame(size)), [size])
+    def _ask(
+        self, elements: Sequence[Element], asking: compose.Asking, size: Sequence[int], desirable: bool | None
+    ) -> Asked:
+        frame = self.frame(size)
+        rejected = compose.rejected_text(elements[0], asking.task, frame)
+        conversation = compose.with_feedback(compose.grounding(elements, asking, frame), rejected, desirable)
+        tokens = self._tokens(conversation, [size])
         return Asked(**vars(tokens), task=asking.task, elements=elements)
 
     def _move(self, example: dict[str, Any], training: bool) -> Tokens:
@@ -95,15 +100,19 @@ class Viewer:
             for step, frame in zip(steps, frames, strict=True)
         )
         opening = self.options.prompts.opening(example["task"], example["space"], self.units)
-        conversation = compose.navigation(opening, earlier, answer, history.mode, history.supervised and training)
-        return self._tokens(conversation, sizes)
+        rejected = compose.action_text([Action(**one) for one in example.get("rejected", ())], self.frame(sizes[-1]))
+        supervised = history.supervised and training and not rejected and "desirable" not in example
+        conversation = compose.navigation(opening, earlier, answer, history.mode, supervised)
+        return self._tokens(compose.with_feedback(conversation, rejected, example.get("desirable")), sizes)
 
 
 def _within(window: Window, elements: Sequence[Element], size: Sequence[int]) -> list[Element]:
     moved = []
     for element in elements:
-        if box := window.place(element.box or (), size):
-            moved.append(replace(element, box=box, point=element.point and window.place(element.point, size)))
+        given = element.box, element.point, element.rejected
+        box, point, rejected = (place and window.place(place, size) for place in given)
+        if (box or not element.box) and (rejected or not element.rejected):
+            moved.append(replace(element, box=box, point=point, rejected=rejected))
     return moved
 
 
