@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.verbs.kuberay import kuberay
     from raytune_vlm.jobs.verbs.predict import predict, predict_input
     from raytune_vlm.jobs.verbs.preview import preview
+    from raytune_vlm.jobs.verbs.serve import serve
     from raytune_vlm.jobs.verbs.train import train
     from raytune_vlm.jobs.verbs.tune import tune
     from raytune_vlm.recipe import Recipe, load_recipe
 
 __all__ = ["Recipe", "RunError", "UserError", "load_predictor", "load_recipe", "predict_input"]
 __all__ += ["chat", "check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
+__all__ += ["serve"]
 _HOMES = {
     "Recipe": "recipe",
     "load_recipe": "recipe",

@@ -1,5 +1,7 @@
 """The command line: one function per verb."""
 
+import os
+import re
 import sys
 from typing import Annotated
 
@@ -25,6 +27,7 @@ TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that m
 Seed = Annotated[int, typer.Option(help="With the record, it decides every draw.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End an answer before this text; may be repeated.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="Most tokens in an answer. Default: eval.max_new_tokens.")]
+Replicas = Annotated[int, typer.Option(help="Copies of the served models, one a GPU.")]
 
 
 def _exit_unless_finished(result: dict) -> None:
@@ -146,6 +149,23 @@ def chat(
     api.chat(run, overrides or (), system, image or (), tools, sampling)
 
 
+def _runs_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    """A folder may have `=` in its name, so only a dotted key before it makes an override."""
+    overrides = [word for word in words if re.match(r"[\w.]+=", word) and not os.path.isdir(word)]
+    return [word for word in words if word not in overrides], overrides
+
+
+@app.command()
+def serve(
+    runs: Annotated[list[str], typer.Argument(help="Runs, exports or recipes; then keys to change in them all.")],
+    port: Annotated[int, typer.Option(help="The port to listen on.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a key in RAYTUNE_VLM_API_KEY.")] = "127.0.0.1",
+    replicas: Replicas = 1,
+) -> None:
+    """Answer OpenAI's API under /v1. A model's name is its folder's."""
+    api.serve(*_runs_and_overrides(runs), port=port, host=host, replicas=replicas)
+
+
 @app.command()
 def export(
     run: Annotated[str, typer.Argument(help="A run's folder. An unfinished one gives its latest checkpoint.")],
@@ -172,10 +192,15 @@ def kuberay(
     recipe: Recipe,
     overrides: Overrides = None,
     image: Annotated[str | None, typer.Option(help="Built from cluster/Dockerfile. Default: raytune-vlm:gpu.")] = None,
-    name: Annotated[str | None, typer.Option(help="The RayJob's name. Default: the output folder's.")] = None,
+    name: Annotated[str | None, typer.Option(help="The object's name. Default: the output folder's.")] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Print a RayService for the recipe's run, or for the URIs of runs.")
+    ] = False,
+    replicas: Replicas = 1,
 ) -> None:
     """Print a RayJob sized from the recipe. It sweeps if the recipe has a `tune.space`, and otherwise trains."""
-    print(api.kuberay(recipe, overrides or (), image=image, name=name), end="")
+    others, changes = _runs_and_overrides(overrides or []) if serve else ([], overrides or [])
+    print(api.kuberay([recipe, *others] if serve else recipe, changes, image, name, serve, replicas), end="")
 
 
 def main() -> None:

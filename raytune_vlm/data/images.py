@@ -187,6 +187,11 @@ class ImageReader:
             return file
         return _from_base64(file) if is_embedded(file) else self._read_file(file, limit)
 
+    def size(self, uri: str) -> int | None:
+        """Asked before any file that a record names is read. None where there is no such file."""
+        self.seen[uri] = storage.stamps([uri])[0]
+        return self.seen[uri][0]
+
     def _read_file(self, path: str, limit: int) -> bytes:
         path = path.strip().replace("\\", "/")
         if "\0" in path or path.startswith(("http://", "https://")):
@@ -195,8 +200,7 @@ class ImageReader:
             raise RecordError("a record may name a URI only in the bucket of the source's `images`")
         uri = path if path.startswith("/") or "://" in path else storage.join(self.folder, path.removeprefix("./"))
         try:
-            size, _ = self.seen[uri] = storage.stamps([uri])[0]
-            if size is None:
+            if (size := self.size(uri)) is None:
                 raise RecordError(f"there is no such file in {self.folder}")
             if size > limit:
                 raise RecordError(f"the file is over the limit of {limit >> 20} MiB")
@@ -205,3 +209,10 @@ class ImageReader:
             if not storage.is_local(uri):
                 raise  # the store is unreachable: that is no fault of the record
             raise RecordError(f"it cannot be read: {error}") from None
+
+
+class EmbeddedOnly(ImageReader):
+    """For a stranger's records, which may not learn even whether a file exists."""
+
+    def size(self, uri: str) -> int | None:
+        raise RecordError("no file is read for a request; send its content")

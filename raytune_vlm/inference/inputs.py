@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raytune_vlm import storage
 from raytune_vlm.data.batches import Sample
-from raytune_vlm.data.images import ImageReader, is_embedded
+from raytune_vlm.data.images import EmbeddedOnly, ImageReader, is_embedded
 from raytune_vlm.data.settings import Source
 from raytune_vlm.data.shards import Row, SampleSet, read_rows, write_shard
 from raytune_vlm.data.unread import accounting, is_ignored
@@ -24,6 +24,7 @@ class Prompt:
 
     text: str
     images: Sequence[str | os.PathLike[str]] = ()
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)  # a GUI agent's `history`, or a page's `ocr`
 
 
 Input = Prompt | Mapping[str, Any]
@@ -33,6 +34,7 @@ class Item(NamedTuple):
     input: int  # which of the inputs it came from
     key: str  # seeds its draws: its record's id, or without one its content
     sample: Sample
+    shortened: bool = False  # to fit the recipe's length limit
 
 
 def _located(image: str | os.PathLike[str]) -> str:
@@ -40,17 +42,23 @@ def _located(image: str | os.PathLike[str]) -> str:
 
 
 class InputReader:
-    """`like` is a source of the training data. `folder` is scratch space, which the samples refer into."""
+    """`like` is a source of the training data. `folder` is scratch space, which the samples refer into.
 
-    def __init__(self, task: Task, like: Source | None, format: str | None, folder: str) -> None:
+    Without `files`, an input that names a file is refused.
+    """
+
+    def __init__(self, task: Task, like: Source | None, format: str | None, folder: str, files: bool = True) -> None:
         self.task, self.like, self.format, self.folder = task, like, format, folder
+        self._reader = ImageReader if files else EmbeddedOnly
         self._images: dict[str, ImageReader] = {}
 
     def _source(self, given: Input, file: str) -> tuple[Mapping[str, Any], Source]:
         task, like = self.task, self.like
         if isinstance(given, Prompt):
             paths = list(map(_located, given.images))
-            if (question := task.question(given.text, paths, like)) is None:
+            for name in (name for name in given.fields if name not in task.question_fields):
+                raise UserError(f"a prompt for the task '{task.name}' has no `{name}`")
+            if (question := task.question(given.text, paths, like, **given.fields)) is None:
                 raise UserError(f"the task '{task.name}' takes no prompts; give it records, or predict for a split")
             images = next((storage.parent(path) for path in paths if not is_embedded(path)), None)
             return question[0], task.Source(path=file, format=question[1], images=images, **self._shaping())
@@ -74,7 +82,7 @@ class InputReader:
         except TypeError as error:
             raise RecordError(f"a record holds only JSON values: {error}") from None
         folder = source.images or os.getcwd()
-        images, rows = self._images.setdefault(folder, ImageReader(folder)), list[Row]()
+        images, rows = self._images.setdefault(folder, self._reader(folder)), list[Row]()
         for _, read in (pair for unit in self.task.units(source, False) for pair in unit.read()):
             if isinstance(read, RecordError):
                 raise read
@@ -107,4 +115,7 @@ class InputReader:
         self.task.fit([], [SampleSet((shard,))])
         pictures = {image.key: image.content for row in rows for image in row.images}
         stored = read_rows(shard.uri).to_pylist()
-        return [Item(*one, Sample(row, (0,) * 4, pictures.__getitem__)) for one, row in zip(about, stored, strict=True)]
+        return [
+            Item(*one, Sample(values, (0,) * 4, pictures.__getitem__), "shortened" in row.notes)
+            for one, values, row in zip(about, stored, rows, strict=True)
+        ]

@@ -11,7 +11,7 @@ import torch
 from raytune_vlm.data.settings import Source
 from raytune_vlm.errors import UserError
 from raytune_vlm.inference.inputs import Input, InputReader, Item
-from raytune_vlm.lm.drafts import drafts_of
+from raytune_vlm.lm.drafts import Draft, drafts_of
 from raytune_vlm.lm.sampling import GREEDY, Completion, Delta, SamplingParams
 from raytune_vlm.tasks.model import Request, TaskModel
 from raytune_vlm.tasks.protocol import Placement, Task
@@ -73,7 +73,6 @@ class Predictor:
         with tempfile.TemporaryDirectory() as folder:
             return self.answer(InputReader(self.task, self.like, format, folder)(inputs), params, on_token)
 
-    @torch.no_grad()
     def answer(
         self,
         items: Sequence[Item],
@@ -81,20 +80,28 @@ class Predictor:
         on_token: Callable[[int, Delta], None] | None = None,
     ) -> list[Prediction]:
         """For samples that are read already. `params` has an entry for each input."""
+        drafts = [
+            drafts_of(params[item.input], item.key, on_token and functools.partial(on_token, at))
+            for at, item in enumerate(items)
+        ]
+        return self.finish(items, drafts)
+
+    @torch.no_grad()
+    def finish(self, items: Sequence[Item], drafts: Sequence[Sequence[Draft]]) -> list[Prediction]:
+        """For a caller that makes each sample's drafts, to follow them or cut them short."""
         found: dict[int, Prediction] = {}
         longest = max(item.sample.row["size"] for item in items)
-        budget = self._budget(longest, max(one.n * (one.max_new_tokens or self.max_new_tokens) for one in params))
+        new_tokens = max(len(own) * (own[0].params.max_new_tokens or self.max_new_tokens) for own in drafts)
+        budget = self._budget(longest, new_tokens)
         for places in _chunks(items, budget.samples):
             for batch in self.task.collate([items[at].sample for at in places], budget.tokens, False):
                 members = [places[member] for member in batch.members]
-                drafts = [
-                    drafts_of(params[items[at].input], items[at].key, on_token and functools.partial(on_token, at))
-                    for at in members
-                ]
-                request = Request(predict=True, max_new_tokens=self.max_new_tokens, drafts=drafts)
-                for at, own, answer in zip(members, drafts, self.model(batch, request)[1], strict=True):
-                    row, written = items[at].sample.row, [one.completion for one in own if one.completion]
-                    line = line_of({"id": row["id"], **self.task.reference(row)}, answer, own)
+                request = Request(
+                    predict=True, max_new_tokens=self.max_new_tokens, drafts=[drafts[at] for at in members]
+                )
+                for at, answer in zip(members, self.model(batch, request)[1], strict=True):
+                    row, written = items[at].sample.row, [one.completion for one in drafts[at] if one.completion]
+                    line = line_of({"id": row["id"], **self.task.reference(row)}, answer, drafts[at])
                     found[at] = Prediction(items[at].input, written, line)
         return [found[at] for at in range(len(items))]
 

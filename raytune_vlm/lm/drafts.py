@@ -84,6 +84,10 @@ class Draft:
             new = self._unstreamed(done.text if done else self._certain(written))
             self._on_token(Delta(self.sample, token, new, done.finish_reason if done else None))
 
+    def cut_short(self) -> None:
+        """Of a draft that has begun: its next token is its last."""
+        self.limit = 0
+
     def _finish(self, text: str, reason: FinishReason) -> None:
         self.completion = Completion(text, reason, tuple(self.ids), self._prompt_tokens)
 
@@ -91,7 +95,7 @@ class Draft:
         """The beginning of the answer's text that no later token can change."""
         marks, text = self._detokeniser.marks, written.rstrip("\N{REPLACEMENT CHARACTER}")
         spellings = [mark.strip() for mark in (marks.opening, marks.closing, marks.lead, marks.trail)]
-        text = _before_a_beginning(_before_a_beginning(text, self.params.stop).rstrip(), spellings).rstrip()
+        text = before_a_beginning(before_a_beginning(text, self.params.stop).rstrip(), spellings).rstrip()
         return "" if text == spellings[0] else marks.readable(text)  # an empty thought is left out
 
     def _unstreamed(self, text: str) -> str:
@@ -102,7 +106,7 @@ class Draft:
         return new
 
 
-def _before_a_beginning(text: str, strings: Sequence[str]) -> str:
+def before_a_beginning(text: str, strings: Sequence[str]) -> str:
     """Without the longest end that one of the strings could go on from."""
     begun = (size for one in strings for size in range(1, len(one)) if text.endswith(one[:size]))
     return text[: len(text) - max(begun, default=0)]

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import weakref
 from typing import Any
 
 import torch
@@ -119,13 +120,24 @@ def fuse_decoder(decoder: Any, norm: Any = _norm, gate: Any = _Gate) -> None:
             module.forward = functools.partial(_norm, module)
 
 
+_packed: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def _reordered(weight: torch.Tensor) -> torch.Tensor:
+    """Models that share a weight share this copy of it too."""
+    if (found := _packed.get(key := (weight.data_ptr(), weight.shape))) is None:
+        found = _packed[key] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
+        found.original = weight.detach()  # so that no other tensor gets its address
+    return found
+
+
 def pack_frozen_tower(tower: Any) -> None:
     """For an fp32 tower on the CPU that no gradient passes through: oneDNN, with bias and GELU inside the product."""
     if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
         return
 
     def pack(linear: Any, after: str = "none", algorithm: str = "") -> None:
-        weight = functools.cache(lambda: torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 1024))
+        weight = functools.cache(lambda: _reordered(linear.weight))
         linear.forward = lambda x: torch.ops.mkldnn._linear_pointwise(x, weight(), linear.bias, after, [], algorithm)
 
     for module in tower.modules():

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 class LanguageTask(Task):
     only_sft = False
+    writes_text = True
     takes_json_schema: ClassVar[bool] = False  # whether it holds its targets to one, and scores their fields
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:

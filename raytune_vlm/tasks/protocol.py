@@ -36,6 +36,7 @@ class TaskReader(ABC):
     schema: ClassVar[pa.Schema]  # its columns in a shard
     cache = ""  # the recipe's `data.cache`, for what many records refer into
     one_image: ClassVar[bool] = False  # whether `question` takes only one, so that a PDF is asked page by page
+    question_fields: ClassVar[Sequence[str]] = ()  # keywords that its `question` takes, which a prompt may give
     warnings: Sequence[str] = ()  # about the data, which `fit` may leave for the user
     record_columns: Sequence[str] = ()  # of all the records that are kept, as `fit` finds them
 
@@ -112,6 +113,7 @@ class TaskBuilder(ABC):
     """Checks, builds and exports the model."""
 
     seed = 0  # the recipe's `train.seed`, for weights that start at random
+    writes_text: ClassVar[bool] = False  # whether its model writes a request's drafts, and so is served as a chat
     revision: str | None = None  # the hub commit that `model.name` stands for, which the run then keeps to
 
     def check(self) -> list[str]:
@@ -187,6 +189,10 @@ class TaskScorer(ABC):
 
     def built_in_rewards(self) -> Mapping[str, BuiltInReward]:
         """By name. Each gives None for a sample that it does not apply to."""
+        return {}
+
+    def parsed(self, prediction: Mapping[str, Any]) -> dict[str, Any]:
+        """What a program can use of a prediction's text, which a server adds to its message."""
         return {}
 
     def submission(self, predictions: Sequence[Mapping[str, Any]]) -> Any:

@@ -1,5 +1,6 @@
 """Turns what a model wrote back into a message, so that its template shows it as history as it did in training."""
 
+import functools
 import json
 from contextlib import suppress
 from typing import Any
@@ -24,6 +25,14 @@ def _with_calls(text: str, template: Template, first: int) -> dict[str, Any] | N
             opening = (again.partition(found[0][0])[0].split() or [found[0][0]])[0]
             return {"content": text[: max(text.find(opening), 0)].strip(), "tool_calls": calls}
     return None
+
+
+@functools.lru_cache(4)
+def call_opening(template: Template) -> str | None:
+    """The word that a call begins with. None where the template's calls cannot be read back."""
+    call = {"type": "function", "id": "call00001", "function": {"name": "look", "arguments": {"at": "sky"}}}
+    text = template.render(Conversation([Turn("user", [Text("?")]), Turn("assistant", [], [call])])).target
+    return (text.partition("look")[0].split() or [""])[0] if _with_calls(text, template, 1) else None
 
 
 def as_message(prediction: str, template: Template, first_call: int) -> dict[str, Any]:

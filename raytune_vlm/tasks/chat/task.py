@@ -28,7 +28,7 @@ from raytune_vlm.tasks.chat.boxes import with_boxes
 from raytune_vlm.tasks.chat.calls import syntax_of
 from raytune_vlm.tasks.chat.json_answers import held_to, require_json
 from raytune_vlm.tasks.chat.media import load_media
-from raytune_vlm.tasks.chat.replies import as_message
+from raytune_vlm.tasks.chat.replies import as_message, call_opening
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Direction, Sample
@@ -124,6 +124,10 @@ class ChatTask(LanguageTask):
     def message(self, answer: str, first_call: int = 0) -> dict[str, Any]:
         """A prediction as the assistant's message, for the conversation to go on from. Its calls are numbered."""
         return as_message(answer, self.tokeniser.template, first_call)
+
+    def call_opening(self) -> str | None:
+        """What an answer's first tool call begins with. None if `message` cannot read this model's calls."""
+        return call_opening(self.tokeniser.template)
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         target, *others = row["answers"]

@@ -59,8 +59,7 @@ def load_page(fields: Fields, image: Any, images: ImageReader) -> Picture:
 
 def file_size(uri: str, images: ImageReader) -> int | None:
     """None where there is no such file. Either way the unit is read again once the file changes."""
-    images.seen[uri] = storage.stamps([uri])[0]
-    return images.seen[uri][0]
+    return images.size(uri)
 
 
 def parse_file(uri: str, images: ImageReader, parser: Callable[[str], Any]) -> Any:

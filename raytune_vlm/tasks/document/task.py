@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytune_vlm import storage
-from raytune_vlm.data.images import ImageReader, Picture, split_page
+from raytune_vlm.data.images import ImageReader, Picture, is_embedded, split_page
 from raytune_vlm.data.shards import Row, number
 from raytune_vlm.data.tables import Unit
 from raytune_vlm.data.unread import leave
@@ -49,6 +49,8 @@ class DocumentTask(Task):
     Source = DocumentSource
     Model = DocumentModel
     one_image = True
+    writes_text = True
+    question_fields = ("ocr",)
     schema = pa.schema(
         [
             ("task", pa.string()),  # these four are the example that evaluation uses
@@ -153,10 +155,18 @@ class DocumentTask(Task):
                 return make(page, examples.draw(page, question, mix, rng, bare))
         return make(page, Example.of(row))
 
-    def question(self, prompt: str, images: Sequence[str], like: DocumentSource | None) -> tuple[dict[str, Any], str]:
+    def question(
+        self, prompt: str, images: Sequence[str], like: DocumentSource | None, ocr: Any = None
+    ) -> tuple[dict[str, Any], str]:
         if len(images) != 1:
             raise UserError("a question is about one page: give one --image")
         file, page = split_page(images[0])
+        if ocr is not None and not self.shows_words:
+            raise UserError("the model reads only pixels; leave out `ocr`")
+        if ocr is not None:
+            return {"question": prompt, "image": images[0], "ocr": ocr}, "docvqa"
+        if self.shows_words and is_embedded(file):
+            raise UserError("the model reads OCR: give an engine's result as `ocr`, or an empty text for no words")
         beside = ocr_files(file, page or 1)
         if self.shows_words and not any(map(storage.exists, beside)):
             raise UserError(

@@ -4,11 +4,12 @@ import ast
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from raytune_vlm.errors import RecordError
+from raytune_vlm.tasks.gui.geometry import centre, divided, scaled
 from raytune_vlm.tasks.gui.records import Action, numbers
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*|\.\d+)(?!\w)")
@@ -45,3 +46,19 @@ def parse_actions(text: str) -> list[Action] | None:
             return None
         actions.append(Action(one["action"], None if value is None else str(value), position))
     return actions
+
+
+def on_screenshot(prediction: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """Its actions, in shares of the screenshot and in its pixels. A found element is a click. None if it has none."""
+
+    def placed(action: Action) -> dict[str, Any]:
+        shares = divided(action.position or (), prediction["span"])
+        position, pixels = [round(one, 4) for one in shares], list(map(round, scaled(shares, prediction["image_size"])))
+        return {"action": action.name, "value": action.value, "position": position or None, "pixels": pixels or None}
+
+    if prediction["task"] == "navigation":
+        return list(map(placed, parse_actions(prediction["prediction"]) or ())) or None
+    if not (place := parse_place(prediction["prediction"])):
+        return None
+    box = {"box": placed(Action("", None, place))["position"]} if len(place) == 4 else {}
+    return [placed(Action("CLICK", None, centre(place))) | box]

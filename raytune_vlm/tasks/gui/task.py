@@ -18,7 +18,7 @@ from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.gui import convention, demo, display, formats, rewards, scores
+from raytune_vlm.tasks.gui import answers, convention, demo, display, formats, rewards, scores
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
 from raytune_vlm.tasks.gui.records import Context, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
@@ -40,6 +40,7 @@ class GuiTask(LanguageTask):
     Source = GuiSource
     schema = SCHEMA
     one_image = True
+    question_fields = ("history",)
     metrics: Mapping[str, Direction] = scores.METRICS
     options: GuiOptions
 
@@ -128,11 +129,16 @@ class GuiTask(LanguageTask):
         name = as_text(fields.get("id")) or None
         return [replace(row, id=name, links=[*links, *(image.key for image in row.images)]) for row in rows]
 
-    def question(self, prompt: str, images: Sequence[str], like: Any) -> tuple[dict[str, Any], str]:
+    def question(
+        self, prompt: str, images: Sequence[str], like: Any, history: Sequence[Any] = ()
+    ) -> tuple[dict[str, Any], str]:
         if len(images) != 1:
             raise UserError("a GUI model is asked about exactly one --image")
         if like and (space := formats.action_space_of(like)):
-            return {"image": images[0], "task": prompt, "action_space": space}, "steps"
+            earlier = {"history": history} if history else {}
+            return {"image": images[0], "task": prompt, "action_space": space, **earlier}, "steps"
+        if history:
+            raise UserError("this model finds elements, and takes no `history`")
         finding = like.task if like and like.task in FINDING else self.options.heaviest(FINDING)
         return {"image": images[0], "instruction": prompt, "grounding_task": finding}, "table"
 
@@ -168,6 +174,9 @@ class GuiTask(LanguageTask):
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return scores.score(list(map(without_thoughts, predictions)))
+
+    def parsed(self, prediction: Mapping[str, Any]) -> dict[str, Any]:
+        return {"actions": answers.on_screenshot(without_thoughts(prediction))}
 
     def view(self, sample: Sample) -> View:
         chat, _ = visit(self.viewer, sample, training=True, selects=bool(self.options.selection.ratio))

@@ -11,12 +11,14 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import raytune_vlm
+from raytune_vlm.cli import app
 from raytune_vlm.jobs.verbs.kuberay import RAY_VERSION
 from raytune_vlm.settings import flatten
 from tests import services
-from tests.harness import ROOT, command
+from tests.harness import ROOT, command, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +32,7 @@ def printed(name, *overrides):
 @pytest.fixture(scope="module")
 def manifests():
     texts = [file.read_text() for file in (ROOT / "cluster").rglob("*.yaml")] + [printed("sweep.yaml")]
+    texts.append(raytune_vlm.kuberay(["s3://b/runs/a", "s3://b/runs/b"], serve=True))
     return [one for text in texts for one in yaml.safe_load_all(text) if one.get("kind") not in (None, "Kustomization")]
 
 
@@ -44,7 +47,9 @@ def strict(schema):
 
 
 def test_they_follow_kuberays_schemas(manifests, shared):
-    for kind, count in (("RayJob", 3), ("RayCluster", 1)):
+    inside = [one["spec"]["rayClusterConfig"] for one in manifests if one["kind"] == "RayService"]
+    manifests = [*manifests, *({"kind": "RayCluster", "spec": one} for one in inside)]
+    for kind, count in (("RayJob", 3), ("RayCluster", 2)):
         crd = yaml.safe_load(gzip.decompress((shared / f"kuberay/ray.io_{kind.lower()}s.yaml.gz").read_bytes()))
         schema = next(one["schema"]["openAPIV3Schema"] for one in crd["spec"]["versions"] if one["name"] == "v1")
         validator, chosen = jsonschema.Draft4Validator(strict(schema)), [m for m in manifests if m["kind"] == kind]
@@ -59,7 +64,7 @@ def test_they_are_private_unprivileged_and_on_one_ray_version(manifests):
         return {value for key, value in values.items() if key.endswith(suffix)}
 
     pods = {key.partition(".containers.")[0] for key in values if ".containers." in key}
-    assert len(pods) == 8 and all(values[f"{pod}.securityContext.runAsNonRoot"] for pod in pods)
+    assert len(pods) == 10 and all(values[f"{pod}.securityContext.runAsNonRoot"] for pod in pods)
     assert all_of(("serviceType", "spec.type")) == {"ClusterIP"} and all_of("authOptions.mode") == {"token"}
     assert (
         all_of("rayVersion")
@@ -87,6 +92,39 @@ def test_the_job_is_sized_from_the_recipe(tmp_path):
     assert "nvidia" not in printed("visual-chat.yaml", "scale.device=cpu")
     with pytest.raises(raytune_vlm.UserError, match=r"data\.cache, output: pods share no disk"):
         printed("visual-chat.yaml", "output=here")
+
+
+def test_the_service_names_an_application_that_serve_can_build(recipe, tmp_path, monkeypatch):
+    from ray.serve.schema import ServeDeploySchema
+
+    from raytune_vlm.jobs import serving
+
+    def service(*words):
+        result = CliRunner().invoke(app, ["kuberay", *map(str, words), "--serve"], catch_exceptions=False)
+        spec = (tree := yaml.safe_load(result.stdout))["spec"]
+        (application,) = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"])).applications
+        return tree["metadata"]["name"], application, spec["rayClusterConfig"]["workerGroupSpecs"][0]
+
+    name, application, workers = service(ROOT / "pipelines/sweep.yaml", *ON_S3, "eval.max_new_tokens=9", "--replicas=3")
+    sizes = {"replicas": 3, "cpus": 4, "gpus": 1}
+    assert application.args == {
+        "runs": {"My_Run": "s3://b/runs/My_Run"},
+        "overrides": ["eval.max_new_tokens=9"],
+        **sizes,
+    }
+    assert (name, workers["minReplicas"], workers["maxReplicas"]) == ("rv-my-run", 3, 3)
+    _, application, workers = service("s3://b/a", "s3://b/lr=1/", "scale.device=cpu")
+    assert list(application.args["runs"]) == ["a", "lr=1"] and "nvidia" not in json.dumps(workers)
+    with pytest.raises(raytune_vlm.UserError, match="pods share no disk"):
+        service(tmp_path)
+
+    module, _, function = application.import_path.partition(":")
+    args = application.args | {"runs": {"a": write_recipe(recipe, tmp_path / "a.yaml")}}
+    monkeypatch.delenv("RAYTUNE_VLM_API_KEY", raising=False)
+    with pytest.raises(raytune_vlm.UserError, match="RAYTUNE_VLM_API_KEY"):
+        getattr(serving, function)(args)
+    monkeypatch.setenv("RAYTUNE_VLM_API_KEY", "open-sesame")
+    assert module == serving.__name__ and isinstance(getattr(serving, function)(args), serving.serve.Application)
 
 
 @pytest.mark.skipif(

@@ -1,0 +1,1 @@
+"""OpenAI's API over `Predictor`s, as an ASGI application that needs no Ray."""
