@@ -89,6 +89,8 @@ def _given(fields: Fields) -> Given:
 
 
 def _require_prompt(prompt: Sequence[Turn], fields: Fields) -> None:
+    if not prompt and (name := fields.name(*PROMPT) or fields.name(*TURNS)):
+        raise RecordError(f"its '{name}' is empty")
     if not prompt:
         raise RecordError(f"it has no 'prompt' or 'messages' to answer; its fields: {', '.join(fields.values)}"[:300])
 
@@ -126,6 +128,8 @@ def _own_answer(fields: Fields, given: Given, *spellings: Sequence[str]) -> list
     names = next((names for names in spellings if not is_blank(fields.values.get(fields.name(*names)))), None)
     if names is None:
         is_missing = fields.labelled and not given.answer
+        if is_missing and not fields.has(*spellings[0]) and (name := fields.name(*TURNS)):
+            raise RecordError(f"it has no '{spellings[0][0]}', and its '{name}' does not end with the assistant's turn")
         return _reply(fields, *spellings[0]) if is_missing else given.answer
     reply = _reply(fields, *names)
     if given.answer and _content(reply[-len(given.answer) :]) != _content(given.answer):
@@ -173,7 +177,8 @@ def read_preference(fields: Fields) -> list[Conversation]:
     prompt, chosen = given.prompt, _own_answer(fields, given, CHOSEN, COMPLETION)
     rejected = chosen if other and is_blank(fields.get(*feedback.REJECTED)) else _reply(fields, *feedback.REJECTED)
     are_answers = all(side[0].role == "assistant" for side in (chosen or rejected, rejected))
-    is_implicit = not prompt and are_answers and isinstance(fields.get(*CHOSEN), str)
+    has_prompt = prompt or fields.has(*PROMPT) or "prompt" in fields.renamed  # an empty one is a fault
+    is_implicit = not has_prompt and are_answers and isinstance(fields.get(*CHOSEN), str)
     if is_implicit:
         prompt, chosen, rejected = _common_words(fields)
         given = given._replace(is_text=True)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from raytune_vlm.lm.pairs import judged
 from raytune_vlm.lm.tokens import Tokens
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.gui import uigraph
@@ -23,7 +24,8 @@ def _reference(viewer: Viewer, stored: str, tokens: Tokens, window: Window | Non
     reference, element = json.loads(stored), tokens.elements[-1]
     size = (window.width, window.height) if window else reference["image_size"]
     asked = {"target": tokens.target or None, "task": tokens.task, "query": element.instruction, "box": element.box}
-    return json.dumps(reference | asked | {"span": viewer.frame(size).span, "image_size": size})
+    frame = {"span": viewer.frame(size).span, "image_size": size}
+    return json.dumps(judged(reference | asked | frame, tokens.feedback()))
 
 
 def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tuple[Sample, np.ndarray]:

@@ -129,6 +129,8 @@ def test_a_pair_that_compares_nothing_is_rejected(read):
         "'chosen' is empty": {"prompt": "Hue?", "chosen": None, "rejected": "blue"},
         "turn is empty": {"chosen": f"{SAID} red", "rejected": SAID},
         "no 'prompt'": TEXTS,
+        "does not end with the assistant's": {"messages": ASKED, "rejected_response": "blue"},
+        "'prompt' is empty": {"prompt": "", "chosen": "It is red", "rejected": "It is blue"},
         "not valid JSON": {"prompt": "Hue?", "chosen": "[{'role': 'assistant'", "rejected": "blue"},
     }
     _, rejects = read([*faulty.values(), PAIRS["trl"]], "preference", "objective=dpo")

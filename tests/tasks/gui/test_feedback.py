@@ -93,11 +93,11 @@ def test_a_rejected_action_and_no_earlier_one_is_labelled(read, given, expected)
 )
 def test_a_bad_answer_is_trained_with_its_label_and_is_no_target(read, good, bad, source, said):
     ready = read([good | {"label": "yes"}, bad | {"label": 0}], source, "labels")
-    samples = first_samples(ready)
-    found = {chat.row["desirable"]: learned(ready, chat) for chat in ready.task.chats(samples, training=True)}
+    chats = ready.task.chats(samples := first_samples(ready), training=True)
+    found = {chat.row["desirable"]: learned(ready, chat) for chat in chats}
     assert found[False].endswith(said) and not ready.faults
-    references = (ready.task.reference(sample.row) for sample in samples)
-    assert {one["desirable"]: one["target"] for one in references} == {True: found[True], False: None}
+    references = (ready.task.reference(sample.row) for sample in samples + chats)
+    assert {(one["desirable"], one["target"]) for one in references} == {(True, found[True]), (False, None)}
 
 
 def test_feedback_that_cannot_be_used_is_named(read):
