@@ -55,7 +55,7 @@ def start(recipe: Recipe) -> dict[str, int]:
     task, runtime, events = recipe.make_task(), Laptop(recipe.scale), list[Any]()
     splits = read_splits(task, recipe.data, runtime, events.append, without_ray=sys.maxsize)
     splits.accept(events.append)
-    visits = training_visits(training_plan(recipe, task, splits), recipe.eval, splits)
+    visits = training_visits(training_plan(recipe, task, splits), recipe, splits)
     splits = with_features(recipe, task, splits, visits, runtime, events.append, lambda *_: 0.0)
     if not all(one.features for name in SPLITS for one in splits.sets[name]):
         sys.exit("the features were not cached")

@@ -100,7 +100,7 @@ def cache_features(ready):
             writer.write_shard(shard)
         return 0.0
 
-    visits = training_visits(ready.plan(), ready.recipe.eval, ready.splits)
+    visits = training_visits(ready.plan(), ready.recipe, ready.splits)
     ready.splits = with_features(ready.recipe, ready.task, ready.splits, visits, ready.runtime, ready.sink, here)
 
 

@@ -25,6 +25,8 @@ class Sample:
     image: Callable[[str], bytes]  # the encoded image with a key from `row["images"]`
     features: Callable[[str], Arrays] | None = None  # its frozen features, where they are cached
     step: int = 0  # with `seed[:2]` and the row's group, seeds a choice that a group's samples in one step share
+    partner: Callable[[], "Sample"] | None = None  # another of its shard, and always the same one
+    bundle: int | None = None  # samples that have the same are collated into one batch
 
 
 @dataclass

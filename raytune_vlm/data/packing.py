@@ -4,6 +4,7 @@ A pack is a prefix tree in depth-first order. Each sequence is a path through it
 the pack are consecutive: its chain. Without sharing, every path is one whole chain.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,28 +38,40 @@ def largest_pack(budget: int, prefix: int) -> int:
     return max(budget, prefix + budget // 2)
 
 
-def pack(keys: Sequence[np.ndarray], groups: Sequence[int], budget: int, share: bool, mix: bool) -> list[Pack]:
+def pack(
+    keys: Sequence[np.ndarray],
+    groups: Sequence[int],
+    budget: int,
+    share: bool,
+    mix: bool,
+    bundles: Sequence[Sequence[int]] = (),
+) -> list[Pack]:
     """Packs of at most `budget` tokens, or `largest_pack` where that shares a long prefix. No sequence is cut.
 
-    `keys` are equal exactly where tokens are. `mix` lets a pack hold several groups.
+    `keys` are equal exactly where tokens are. `mix` lets a pack hold several groups. `bundles` divide the sequences
+    into those that must be in one pack; by default each is on its own.
     """
-    order = sorted(range(len(keys)), key=lambda at: keys[at].tobytes()) if share else list(range(len(keys)))
-    packs: list[Pack] = []
+    bundles, packs = bundles or [[at] for at in range(len(keys))], list[Pack]()
+    if share:
+        spelled = [key.tobytes() for key in keys]
+        bundles = sorted((sorted(one, key=spelled.__getitem__) for one in bundles), key=lambda one: spelled[one[0]])
 
+    @functools.cache
     def reused(before: int, after: int) -> int:
         return _common(keys[before], keys[after]) if share else 0
 
-    for _, run in itertools.groupby(order, key=lambda at: groups[at] if share else at):
-        members = list(run)
-        rest = sum(len(keys[b]) - reused(a, b) for a, b in itertools.pairwise(members))
-        first = members[0]
-        fits = (p for p in packs if p.size + len(keys[first]) - reused(p.members[-1], first) + rest <= budget)
-        current = next(fits, None) if mix else None
-        for member in members:
-            common = reused(current.members[-1], member) if current else 0
-            added = len(keys[member]) - common
-            if current is None or current.size + added > largest_pack(budget, common):
-                current, common = Pack(), 0
-                packs.append(current)
-            current.add(member, len(keys[member]), common)
+    def added(to: Pack, members: Sequence[int]) -> int:
+        return sum(len(keys[b]) - reused(a, b) for a, b in itertools.pairwise([to.members[-1], *members]))
+
+    for _, group in itertools.groupby(bundles, key=lambda one: groups[one[0]] if share else one[0]):
+        run = list(group)
+        first, *others = itertools.chain(*run)
+        rest = added(Pack([first]), others)
+        current = next((one for one in packs if one.size + added(one, [first]) + rest <= budget), None) if mix else None
+        for bundle in run:
+            common = reused(current.members[-1], bundle[0]) if current else 0
+            if current is None or current.size + added(current, bundle) > largest_pack(budget, common):
+                packs.append(current := Pack())
+            for member in bundle:
+                current.add(member, len(keys[member]), reused(current.members[-1], member) if current.members else 0)
     return packs

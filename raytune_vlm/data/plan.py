@@ -83,6 +83,9 @@ class Plan:
         phase = bisect.bisect_left(self._starts, step) - 1
         return phase, step - 1 - self._starts[phase]
 
+    def phase_steps(self, phase: int) -> range:
+        return range(self._starts[phase] + 1, self._starts[phase + 1] + 1)
+
     def ends_epoch(self, step: int, every: int = 1) -> bool:
         """Whether a step ends its phase, or a multiple of `every` epochs in it."""
         phase, done = self.locate(step)

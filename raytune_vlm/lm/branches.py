@@ -38,6 +38,13 @@ def branches_of(sample: Sample) -> list[Sample]:
     return [replace(sample, row=one) for one in rows]
 
 
+def with_answer(chat: Sample, answer: Sequence[int]) -> Sample:
+    """The prompt of the chat's last answer, and then these tokens, which alone are labelled."""
+    prompt, shown = chat.row["tokens"][: chat.row["prompt_length"]], ("images", "grids", "group", "kept")
+    row = {"tokens": [*prompt, *answer], "labelled": [False] * len(prompt) + [True] * len(answer)}
+    return replace(chat, row=row | {name: chat.row[name] for name in ("prompt_length", *shown) if name in chat.row})
+
+
 def with_branches(samples: Sequence[Sample]) -> list[Sample]:
     """The samples, and after them all their branches."""
     return [*samples, *(branch for sample in samples for branch in branches_of(sample))]

@@ -22,11 +22,12 @@ class Collator:
     def __call__(self, samples: Sequence[Sample], budget: int) -> list[Batch]:
         # An answer's last token is a target only: nothing is predicted from it.
         tokens = [np.array(s.row["tokens"][: -1 if s.row["labelled"][-1] else None], np.int64) for s in samples]
+        bundles = bundles_of(samples)
         if self.padded:
-            packs = _rows([len(ids) for ids in tokens], budget)
+            packs = _rows([len(ids) for ids in tokens], bundles, budget)
         else:
             keys = [_identities(ids, sample.row["images"]) for ids, sample in zip(tokens, samples, strict=True)]
-            packs = pack(keys, [sample.row["group"] for sample in samples], budget, self.share, self.mix)
+            packs = pack(keys, [sample.row["group"] for sample in samples], budget, self.share, self.mix, bundles)
         return [self._batch(one, samples, tokens) for one in packs]
 
     def _batch(self, layout: Pack, samples: Sequence[Sample], tokens: list[np.ndarray]) -> Batch:
@@ -99,13 +100,21 @@ def _identities(tokens: np.ndarray, images: Sequence[str]) -> np.ndarray:
     return keys
 
 
-def _rows(lengths: Sequence[int], budget: int) -> list[Pack]:
+def bundles_of(samples: Sequence[Sample]) -> list[list[int]]:
+    bundles: dict[int, list[int]] = {}
+    for at, sample in enumerate(samples):
+        bundles.setdefault(-1 - at if sample.bundle is None else sample.bundle, []).append(at)
+    return list(bundles.values())
+
+
+def _rows(lengths: Sequence[int], bundles: Sequence[Sequence[int]], budget: int) -> list[Pack]:
     """Right-padded rows, described as packs with gaps."""
     batches: list[list[int]] = []
-    for member in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
-        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > budget:
+    longest_first = (sorted(bundle, key=lambda at: -lengths[at]) for bundle in bundles)
+    for bundle in sorted(longest_first, key=lambda one: -lengths[one[0]]):
+        if not batches or (len(batches[-1]) + len(bundle)) * lengths[batches[-1][0]] > budget:
             batches.append([])
-        batches[-1].append(member)
+        batches[-1] += bundle
     packs = []
     for members in batches:
         width = lengths[members[0]]

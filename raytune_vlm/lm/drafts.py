@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,12 @@ class Detokeniser:
         return (self._decode(ids) + whole[len(whole.rstrip()) :]).lstrip()
 
     @functools.cached_property
+    def media_ids(self) -> list[int]:
+        processor = self.tokeniser.processor
+        named = (getattr(processor, f"{kind}_token_ids", ()) for kind in ("image", "video"))
+        return sorted({one for one in itertools.chain([self.tokeniser.image_id], *named) if one is not None})
+
+    @functools.cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokeniser.tokenizer, self.stop_ids, self.marks)
 
@@ -55,6 +62,7 @@ class Draft:
         self.ids: list[int] = []
         self.completion: Completion | None = None
         self.constraint: Constraint | None = None
+        self.banned: Sequence[int] = ()  # tokens that it may not take
         self.generator: Any = None  # of its random draws, on the model's device
         self._on_token, self._streamed = on_token, ""
 
@@ -104,6 +112,14 @@ class Draft:
         new = text[start + len(self._streamed) :] if start >= 0 else ""
         self._streamed += new
         return new
+
+
+class Rollout(Draft):
+    """An answer to be trained on. No schema holds it, and it cannot claim an image that the next pass would lack."""
+
+    def begin(self, detokeniser: Detokeniser, prompt_tokens: int, max_new_tokens: int, room: int | None = None) -> None:
+        super().begin(detokeniser, prompt_tokens, max_new_tokens, room)
+        self.constraint, self.banned = None, detokeniser.media_ids
 
 
 def before_a_beginning(text: str, strings: Sequence[str]) -> str:

@@ -48,6 +48,9 @@ def choose(logits: torch.Tensor, drafts: Rows) -> torch.Tensor:
     """Adds each row's next token to its draft, from [rows, vocabulary]. The host waits for the device once."""
     if any(draft and draft.constraint for draft in drafts):
         logits = _within_grammars(logits, drafts)
+    if banned := [(row, token) for row, draft in enumerate(drafts) if draft for token in draft.banned]:
+        rows, tokens = upload(np.array(banned).T.copy(), logits.device)
+        logits = logits.index_put((rows, tokens), logits.new_full((), -torch.inf))
     if any(draft and draft.params.temperature for draft in drafts):
         logits = _perturbed(logits, drafts)
     chosen = logits.argmax(-1)

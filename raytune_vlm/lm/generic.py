@@ -20,7 +20,7 @@ from raytune_vlm.models.tensors import upload
 class GenericModel(LanguageModel):
     """Through the model's own forward pass and `generate`, on padded rows."""
 
-    def log_probs(self, prefill: Prefill) -> torch.Tensor:
+    def log_probs(self, prefill: Prefill, temperature: float = 1.0) -> torch.Tensor:
         batch, inputs = prefill.batch, prefill.inputs
         ids, places, given = inputs["ids"], inputs["label_at"], inputs
         width = ids.shape[1]
@@ -34,7 +34,7 @@ class GenericModel(LanguageModel):
         mask = upload(seen.astype(np.int64), ids.device)
         with self._head_only_at(places, ids.shape) as narrowed:
             logits = self.net(input_ids=ids, attention_mask=mask, use_cache=False, **others).logits.flatten(0, 1)
-        return head.log_probs(logits if narrowed else logits[places], inputs["label_ids"])
+        return head.log_probs(logits if narrowed else logits[places], inputs["label_ids"], temperature)
 
     @functools.cached_property
     def _narrows(self) -> bool:

@@ -69,7 +69,7 @@ class LanguageModel(ABC):
         return Prefill(batch, on_device(batch, self.placement.device, but=self.family.host_inputs), encode)
 
     @abstractmethod
-    def log_probs(self, prefill: Prefill) -> torch.Tensor:
+    def log_probs(self, prefill: Prefill, temperature: float = 1.0) -> torch.Tensor:
         """[labels] in fp32: those of each sample in turn, in the order of the batch's `members`."""
 
     def generate(

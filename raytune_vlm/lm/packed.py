@@ -76,15 +76,16 @@ class PackedModel(LanguageModel):
         made.hidden = self._decode(embedded, made.inputs["positions"], made.layout, made.cache, **inner).flatten(0, 1)
         return made
 
-    def log_probs(self, prefill: Prefill) -> torch.Tensor:
+    def log_probs(self, prefill: Prefill, temperature: float = 1.0) -> torch.Tensor:
         places, targets = prefill.inputs["label_at"], prefill.inputs["label_ids"]
         if not self.spec.fast.label_logits:
             logits = self.net.lm_head(prefill.hidden)[places]
         elif self._cap:
             logits = self.net.lm_head(prefill.hidden.index_select(0, places))
         else:
-            return self.net.lm_head(prefill.hidden.index_select(0, places), targets)
-        return head.log_probs((logits / self._cap).tanh() * self._cap if self._cap else logits, targets)
+            hidden = prefill.hidden.index_select(0, places)
+            return self.net.lm_head(hidden if temperature == 1 else hidden / temperature, targets)
+        return head.log_probs((logits / self._cap).tanh() * self._cap if self._cap else logits, targets, temperature)
 
     def _finish(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any) -> None:
         def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked, rows: list[int]) -> torch.Tensor:

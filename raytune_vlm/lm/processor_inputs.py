@@ -10,7 +10,7 @@ import PIL.Image
 from raytune_vlm.data.batches import Arrays, Batch, Sample
 from raytune_vlm.data.images import decode
 from raytune_vlm.errors import RecordError
-from raytune_vlm.lm.collate import Collator
+from raytune_vlm.lm.collate import Collator, bundles_of
 
 PER_TOKEN, PER_IMAGE = "token.", "image."  # prefixes of a batch's arrays that go to the model as they are
 Images = Sequence[Sequence[PIL.Image.Image]]  # of each row
@@ -81,7 +81,7 @@ class ProcessorInputs:
                 except (
                     Exception
                 ):  # a processor may take one text only, or have no padding. Any other fault recurs below
-                    if len(rows) == 1:
+                    if len(bundles_of(rows)) == 1:
                         raise
                     made += batches(batch.members, 1)
             return made

@@ -66,5 +66,6 @@ def add_log_probs(head: torch.nn.Linear) -> None:
     head.forward = forward
 
 
-def log_probs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return -F.cross_entropy(logits.float(), targets, reduction="none")
+def log_probs(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    return -F.cross_entropy(scaled, targets, reduction="none")

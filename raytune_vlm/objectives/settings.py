@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raytune_vlm.settings import NO_RESULT, Settings, suggest
+from raytune_vlm.settings import NO_RESULT, Settings, module_source, suggest
 
 # What a source's records say of a prompt: its answer, a better and a worse one, whether one is good, or nothing.
 Feedback = Literal["answers", "pairs", "labels", "prompts"]
@@ -20,6 +20,10 @@ class BaseObjective(Settings):
         """Whether it compares with the model that its phase started from."""
         return False
 
+    def untuned_key(self) -> list[Any]:
+        """What the scores before training depend on, so that trials which differ in nothing else share them."""
+        return [self.model_dump(mode="json")]
+
     def notes(self) -> list[str]:
         """What its user should know."""
         return []
@@ -30,6 +34,9 @@ class Sft(BaseObjective):
 
     name: Literal["sft"]
     """Supervised fine-tuning."""
+
+    def untuned_key(self) -> list[Any]:
+        return []
 
 
 class Paired(BaseObjective):
@@ -58,6 +65,9 @@ class Dpo(Paired):
     @property
     def needs_reference(self) -> bool:
         return True
+
+    def untuned_key(self) -> list[Any]:
+        return [self.name, self.sft_weight, self.loss_type == "ipo" and self.beta]
 
 
 class Simpo(Paired):
@@ -165,6 +175,9 @@ class Grpo(BaseObjective):
     @property
     def needs_reference(self) -> bool:
         return self.beta > 0
+
+    def untuned_key(self) -> list[Any]:
+        return [(one.function, one.weight, one.is_built_in or module_source(one.function)) for one in self.rewards]
 
     def notes(self) -> list[str]:
         keys = {"epsilon", "epsilon_high", "importance_sampling_level"} if self.updates == 1 else set()

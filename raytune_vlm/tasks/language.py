@@ -8,7 +8,7 @@ import numpy as np
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.shards import Row, SampleSet
 from raytune_vlm.errors import UserError
-from raytune_vlm.lm.branches import answering_for, branches_of, with_branches
+from raytune_vlm.lm.branches import answering_for, branches_of, with_answer, with_branches
 from raytune_vlm.lm.conversation import Conversation
 from raytune_vlm.lm.json_schema import AnswerSchema
 from raytune_vlm.lm.pairs import rejected_of
@@ -123,7 +123,10 @@ class LanguageTask(Task):
         return list(samples)
 
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
-        return answering_for(len(samples), self.pack(with_branches(self.chats(samples, training)), budget, training))
+        """For the supervised loss, which a validation set's bad answers are left out of."""
+        chats = self.chats(samples, training)
+        rows = with_branches([with_answer(one, []) if one.row.get("desirable") is False else one for one in chats])
+        return answering_for(len(samples), self.pack(rows, budget, training))
 
     def pack(self, rows: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         """Batches whose members are these rows of tokens, without their branches."""

@@ -7,7 +7,7 @@ import torch
 
 from raytune_vlm.data.batches import Batch
 from raytune_vlm.lm.balance import Balance
-from raytune_vlm.lm.model import LanguageModel
+from raytune_vlm.lm.model import LanguageModel, Prefill
 from raytune_vlm.objectives import sft
 from raytune_vlm.tasks.model import Request, TaskModel
 
@@ -21,7 +21,7 @@ class LanguageTaskModel(TaskModel):
 
     def forward(self, batch: Batch, request: Request) -> tuple[dict[str, torch.Tensor], list[Any]]:
         prefill = self.lm.prefill(batch, request.encode, generating=request.predict)
-        terms = {"loss": sft.loss(self.lm.log_probs(prefill), prefill.inputs.get("label_weights"))}
+        terms = self._loss(prefill, request) if request.scores else {}
         if self._balance:
             terms["balance"] = self._balance(batch, prefill.inputs)
         if not request.predict:
@@ -29,6 +29,12 @@ class LanguageTaskModel(TaskModel):
         request = request.with_drafts(batch)
         self.lm.generate(prefill, request.drafts, request.max_new_tokens, request.any_rank)
         return terms, request.texts()
+
+    def _loss(self, prefill: Prefill, request: Request) -> dict[str, torch.Tensor]:
+        log_probs, weights = self.lm.log_probs(prefill, request.temperature), prefill.inputs.get("label_weights")
+        if request.loss:
+            return request.loss(prefill.batch, log_probs if weights is None else log_probs * weights)
+        return {"loss": sft.loss(log_probs, weights)}
 
     def token_budget(self) -> int:
         return self.lm.token_budget()

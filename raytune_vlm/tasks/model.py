@@ -25,6 +25,10 @@ class Request:
     max_new_tokens: int = 0
     any_rank: Callable[[bool], bool] = bool  # ask before each pass of a loop, so that all ranks make as many
     drafts: Sequence[Sequence[Draft]] = ()  # each member's answers, which a model that generates writes
+    # The rest is for language models.
+    scores: bool = True  # compute the loss
+    loss: Callable[[Batch, torch.Tensor], dict[str, torch.Tensor]] | None = None  # of the labels' log-probabilities
+    temperature: float = 1.0  # of those
 
     def with_drafts(self, batch: Batch) -> "Request":
         """Where the caller gave none, a greedy one for each member."""

@@ -171,7 +171,7 @@ class TaskScorer(ABC):
 
     def scores_key(self) -> list[Any]:
         """What decides the scores, beside the model and the rows. It is empty where nothing else does."""
-        return [(one.function, one.source()) for one in self.custom_metrics]
+        return [*((one.function, one.source()) for one in self.custom_metrics), *self.objectives[-1].untuned_key()]
 
     @classmethod
     def option_metrics(cls, options: Any) -> dict[str, Direction]:

@@ -10,7 +10,7 @@ from raytune_vlm.data.shards import SampleSet, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.sampling import Completion
 from raytune_vlm.objectives.settings import Reward
-from raytune_vlm.settings import module_source, suggest
+from raytune_vlm.settings import suggest
 from raytune_vlm.tasks.custom_rewards import CustomReward, TrainerState, awaited
 from raytune_vlm.tasks.protocol import Task
 
@@ -45,10 +45,6 @@ class Rewarder:
             )
         self._built_in = {one.name: offered[one.name] for one in rewards if one.is_built_in}
         self._custom = {one.name: CustomReward(one.function) for one in rewards if not one.is_built_in}
-
-    def key(self) -> list[Any]:
-        """Changes with the rewards, and with the source of users' functions."""
-        return [(one.function, one.weight, one.is_built_in or module_source(one.function)) for one in self.rewards]
 
     def require_use(self, train: Sequence[SampleSet], columns: Sequence[str]) -> None:
         """Raise UserError for a reward that could pay for nothing in this data, whose records have these columns."""

@@ -74,13 +74,13 @@ class Kept:
                 key, _, name = label.partition("/")
                 yield name, key, tensor
 
-    def weights(self, step: int) -> dict[str, torch.Tensor]:
-        """Those that an evaluation at this step scored: the moving average, if there is one."""
+    def weights(self, step: int, averaged: bool = True) -> dict[str, torch.Tensor]:
+        """By default those that an evaluation at this step scored: the moving average, if there is one."""
         if (manifest := self._verified(step)) is None:
             raise UserError(f"the checkpoint of step {step} in {self.folder} is damaged or gone")
         found: dict[str, torch.Tensor] = {}
         for name, key, tensor in self._tensors(step, manifest):
-            if key == "ema" or (key == "weight" and name not in found):
+            if (key == "ema" and averaged) or (key == "weight" and name not in found):
                 found[name] = tensor
         return found
 

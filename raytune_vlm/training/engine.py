@@ -124,19 +124,26 @@ class Engine:
         self.state.start(self.model.initial_weights())
 
     def step(
-        self, batches: Sequence[Batch], shares: Mapping[str, float], request: Request, lr: float, phase: TrainSettings
+        self,
+        batches: Sequence[Batch],
+        shares: Mapping[str, float],
+        request: Request,
+        lr: float,
+        phase: TrainSettings,
+        coefficients: Mapping[str, float] | None = None,
     ) -> tuple[torch.Tensor, Any]:
         """`shares` multiply each term's sum. Returns this rank's part of each term, and the gradient's norm."""
+        coefficients = coefficients or self.task.terms
         for group in self.optimizer.param_groups:
             group.update(lr=lr, eps=phase.eps, weight_decay=phase.weight_decay * group["decays"])
         if not self.model.training:
             self.deepspeed.train()
         world = torch.distributed.get_world_size()
-        totals = torch.zeros(len(self.task.terms), device=self.model.placement.device)
+        totals = torch.zeros(len(coefficients), device=self.model.placement.device)
         for batch in batches:
             sums, _ = self.deepspeed(batch, request)
-            terms = torch.stack([sums[name] * (shares[name] if batch.weights else 0) for name in self.task.terms])
-            loss = sum(term * coefficient for term, coefficient in zip(terms, self.task.terms.values(), strict=True))
+            terms = torch.stack([sums[name] * (shares[name] if batch.weights else 0) for name in coefficients])
+            loss = sum(term * coefficient for term, coefficient in zip(terms, coefficients.values(), strict=True))
             self.deepspeed.backward(loss * world, scale_wrt_gas=False)  # DeepSpeed averages over ranks
             totals += terms.detach()
         self.deepspeed.step()

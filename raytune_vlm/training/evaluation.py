@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -11,10 +11,15 @@ from raytune_vlm.lm.drafts import Draft, drafts_of
 from raytune_vlm.lm.sampling import GREEDY, SamplingParams
 from raytune_vlm.models.gpu import use_gpu
 from raytune_vlm.models.settings import Precision
+from raytune_vlm.objectives import preference
+from raytune_vlm.objectives.settings import SFT, Grpo
+from raytune_vlm.objectives.sides import ScoredRow
 from raytune_vlm.tasks.model import Request, TaskModel
-from raytune_vlm.tasks.protocol import Batch, Placement, Step, TaskBuilder, TaskScorer
+from raytune_vlm.tasks.protocol import Batch, Placement, Step, Task, TaskBuilder, TaskScorer
+from raytune_vlm.tasks.rewards import Rewarder
 from raytune_vlm.training.checkpoints import Kept
 from raytune_vlm.training.memory import SCORED_AT_ONCE, Budget
+from raytune_vlm.training.rewarded import add_rewards, rewarder_of
 from raytune_vlm.training.settings import ScaleSettings
 
 BATCH_SIZE = SCORED_AT_ONCE
@@ -32,19 +37,32 @@ class Tally:
     sums: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[ScoredRow] = field(default_factory=list)  # for a preference objective
 
     def add(self, other: "Tally") -> None:
         for mine, theirs in ((self.sums, other.sums), (self.weights, other.weights)):
             mine |= {name: mine.get(name, 0) + value for name, value in theirs.items()}
         self.predictions += other.predictions
+        self.rows += other.rows
 
     def metrics(self, task: TaskScorer) -> dict[str, float]:
-        weighed = [name for name in task.terms if self.weights.get(name)]
-        loss = sum(task.terms[name] * self.sums[name] / self.weights[name] for name in weighed)
+        objective = task.objectives[-1]
+        means = {name: self.sums[name] / weight for name, weight in self.weights.items() if weight}
+        metrics: dict[str, float] = {
+            "loss": sum(factor * means[name] for name, factor in task.terms.items() if name in means)
+        }
+        if isinstance(objective, Grpo):  # its prompts need have no answers
+            metrics = metrics if "loss" in means else {}
+            metrics |= {name: mean for name, mean in means.items() if name not in task.terms}
+        elif self.rows:
+            own = preference.metrics(cast(preference.Offline, objective), self.rows)
+            metrics = own | {"loss": own["loss"] + metrics["loss"]}
         if not self.predictions:
-            return {"loss": loss}
+            return metrics
+        supervised = all(one == SFT for one in task.objectives)
+        answered = [one for one in self.predictions if supervised or one["target"] is not None]
         custom = {metric.name: metric(self.in_order()) for metric in task.custom_metrics}
-        return {"loss": loss, **task.score(self.predictions), **custom}
+        return {**metrics, **(task.score(answered) if answered else {}), **custom}
 
     def in_order(self) -> list[dict[str, Any]]:
         ordered = sorted(self.predictions, key=lambda one: one["place"])
@@ -67,17 +85,35 @@ def line_of(about: Mapping[str, Any], answer: Any, drafts: Sequence[Draft]) -> d
     return line | ({"samples": each} if each[1:] else {})
 
 
+def by_row(batch: Batch, log_probs: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A request's `loss` that keeps a preference batch's rows apart, for `rows_in`."""
+    return {"rows": preference.row_log_probs(batch.info["rows"], log_probs)} if "rows" in batch.info else {}
+
+
+def rows_in(batch: Batch, sums: Mapping[str, torch.Tensor]) -> list[ScoredRow]:
+    return [row | {"log_prob": one} for row, one in zip(batch.info["rows"], sums["rows"].tolist(), strict=True)]
+
+
 @torch.no_grad()
 def tally_step(
-    model: Callable[..., Any], step: Step, batches: Iterable[Batch], request: Request, sampling: SamplingParams = GREEDY
+    model: Callable[..., Any],
+    step: Step,
+    batches: Iterable[Batch],
+    request: Request,
+    sampling: SamplingParams = GREEDY,
+    rewarder: Rewarder | None = None,
 ) -> Tally:
+    """A step that was made for GRPO needs a `rewarder`."""
     tally = Tally()
     for batch in batches:
         samples = [step.samples[member] for member in batch.members]
         drafts = [drafts_of(sampling, one["id"]) for one in samples]
-        sums, answers = model(batch, replace(request, drafts=drafts))
+        sums, answers = model(batch, replace(request, drafts=drafts, loss=by_row if "rows" in batch.info else None))
         predictions = list(map(line_of, samples, answers, drafts))
-        tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions))
+        rows = rows_in(batch, sums) if "rows" in batch.info else []
+        tally.add(Tally({name: float(sums[name]) for name in batch.weights}, dict(batch.weights), predictions, rows))
+        for rewards in add_rewards(rewarder, predictions, drafts) if rewarder else ():
+            tally.add(Tally(rewards, dict.fromkeys(rewards, 1.0)))
     return tally
 
 
@@ -99,7 +135,7 @@ class Scorer:
 
     def __init__(
         self,
-        task: TaskBuilder,
+        task: Task,
         device: torch.device,
         precision: Precision,
         generate: bool,
@@ -109,6 +145,7 @@ class Scorer:
     ) -> None:
         self.model, self.sampling = scoring_model(task, Placement(device, precision), checkpoint), sampling
         self.request = Request(predict=generate, max_new_tokens=max_new_tokens)
+        self.rewarder = rewarder_of(task)
 
     def __call__(self, step: Step) -> Tally:
-        return tally_step(self.model, step, step.batches, self.request, self.sampling)
+        return tally_step(self.model, step, step.batches, self.request, self.sampling, self.rewarder)

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -70,11 +70,11 @@ class Agreement:
     tokens: int
 
 
-def agree(step: Step, task: "Task", peers: Peers) -> Agreement:
-    own = [sum(batch.weights.get(name, 0) for batch in step.batches) for name in task.terms]
+def agree(step: Step, task: "Task", peers: Peers, terms: Collection[str]) -> Agreement:
+    own = [sum(batch.weights.get(name, 0) for batch in step.batches) for name in terms]
     encodes = any(batch.encodes for batch in step.batches)
     table = peers.table([len(step.batches), encodes, len(step.samples), sum(b.tokens for b in step.batches), *own])
     _, encoding, samples, tokens, *weights = table.sum(0).tolist()
     fillers = [task.filler() for _ in range(int(table[:, 0].max()) - len(step.batches))]
-    by_term = dict(zip(task.terms, weights, strict=True))
+    by_term = dict(zip(terms, weights, strict=True))
     return Agreement(step.batches + fillers, by_term, bool(encoding), int(samples), int(tokens))

@@ -1,6 +1,7 @@
 """The one training loop. Every rank runs it; rank 0 writes."""
 
 import enum
+import itertools
 import math
 import tempfile
 import time
@@ -17,19 +18,25 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import RunError
 from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, Sink, WarningEvent
+from raytune_vlm.objectives.settings import Grpo, Objective, Sft
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.checkpoints import Checkpoints, Progress
 from raytune_vlm.training.engine import WIDER_PRECISION, Engine
 from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
-from raytune_vlm.training.feed import Stream, agree, ahead, stream_here
+from raytune_vlm.training.feed import Stream, ahead, stream_here
 from raytune_vlm.training.journal import Journal, finite
 from raytune_vlm.training.memory import Budget
 from raytune_vlm.training.peers import Peers
+from raytune_vlm.training.reference import Reference
+from raytune_vlm.training.rewarded import rewarder_of
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
 from raytune_vlm.training.target_metrics import require_metrics
+from raytune_vlm.training.updates.grpo import GroupRelative
+from raytune_vlm.training.updates.preference import Preference
+from raytune_vlm.training.updates.supervised import Supervised
 
 
 class Signal(enum.IntEnum):
@@ -58,11 +65,20 @@ class Loop:
     peers: Peers = field(default_factory=Peers)
     sweep_metric: str | None = None  # in a trial, what each evaluation must give
     scoring_budget: Budget | None = None  # default: twice the training budget
+    references: str = ""  # a folder in which such runs share the log-probabilities of their references
 
     def __post_init__(self) -> None:
         self.task, self.train = self.engine.task, self.engine.train
         self.phases = self.train.by_phase()
         self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell(WarningEvent(text)))
+        self.objectives, self.supervised = self.task.objectives, Supervised(self.engine, self.peers)
+        compares = any(one.needs_reference for one in self.objectives)
+        self.reference = Reference(self.engine, self.peers, self.checkpoints, self.references) if compares else None
+        self._phase_ends = [self.plan.phase_steps(at)[-1] for at in range(len(self.phases) - 1) if compares]
+        alike = not compares and all(one == self.objectives[0] for one in self.objectives)
+        self._first_ranked = 1 if alike else self.plan.phase_steps(len(self.phases) - 1)[0]
+        self._rewarder = rewarder_of(self.task)
+        self._phase, self._update = -1, self.supervised
         self._latest: tuple[int, Tally] | None = None
         self._non_ema: dict[str, Any] = {}  # what `_score_non_ema` gave at the same step
         self._spent = dict.fromkeys(("training", "waiting", "scoring", "saving"), 0.0)  # waiting is part of training
@@ -95,7 +111,9 @@ class Loop:
         self.journal = Journal(self.run, progress.step, scored=not progress.scoring)
 
     def _advance(self, progress: Progress) -> None:
-        with closing(self._steps(self.plan, progress.step + 1, training=True)) as steps:
+        self._arrive(progress.step)
+        with closing(self._training_steps(progress.step + 1)) as steps:
+            next(steps)
             if not progress.step and self.splits["validation"] and self.scoring.before:
                 progress.before = self._score_untuned()
             if progress.scoring:
@@ -106,27 +124,35 @@ class Loop:
                     self._save(progress)
                 if signal == Signal.STOP:
                     raise _Stopped
+                self._arrive(progress.step + 1)
                 self._train(steps)
                 progress.step += 1
                 self._after_step(progress)
 
-    def _train(self, steps: Generator[Step, None, None]) -> None:
+    def _arrive(self, step: int) -> None:
+        """Take up the objective and the reference of this step's phase."""
+        phase = self.plan.locate(max(step, 1))[0]
+        if self.reference:
+            self.reference.move_to(self.plan.phase_steps(phase)[0] - 1)
+        if phase != self._phase:
+            self._phase, self._update = phase, self._updater(self.objectives[phase])
+
+    def _updater(self, objective: Objective) -> Supervised:
+        if isinstance(objective, Sft):
+            return self.supervised
+        if isinstance(objective, Grpo):
+            return GroupRelative(self.engine, self.peers, objective, self.reference, self.plan, self.budget, self.run)
+        return Preference(self.engine, self.peers, objective, self.reference)
+
+    def _train(self, steps: Iterator[Any]) -> None:
         started = time.perf_counter()
         step = next(steps)
         waited = time.perf_counter() - started
-        agreed = agree(step, self.task, self.peers)
         phase, done = self.plan.locate(step.number)
         lr = learning_rate(self.phases[phase], done + 1, self.plan.phases[phase].steps)
         seeds = np.random.SeedSequence([self.train.seed, step.number, self.peers.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        shares = {name: 1 / weight if weight else 0.0 for name, weight in agreed.weights.items()}
-        request = Request(encode=self._must_encode(agreed.encodes))
-        totals, norm = self.engine.step(agreed.batches, shares, request, lr, self.phases[phase])
-        table = self.peers.table([waited, *totals.tolist()])
-        terms = dict(zip(self.task.terms, table[:, 1:].sum(0).tolist(), strict=True))
-        loss = sum(terms[name] * factor for name, factor in self.task.terms.items())
-        norm = math.inf if self.engine.skipped else float(norm)
-        if not math.isfinite(loss) or not (0 <= norm < math.inf or self.engine.skipped):
+        if not (update := self._update(step, lr, self.phases[phase])).finite:
             names = [sample["id"] for samples in self.peers.gather(step.samples) for sample in samples]
             kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
             raise RunError(
@@ -134,17 +160,14 @@ class Loop:
                 f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; "
                 f"{self._advice(step.number)}, with another output."
             )
-        seconds, waited = time.perf_counter() - started, float(table[:, 0].max())
+        waited, seconds = float(self.peers.table([waited]).max()), time.perf_counter() - started
         self._spent["training"] += seconds
         self._spent["waiting"] += min(waited, seconds)  # the slowest rank's wait, which may have begun before our step
-        line = {"step": step.number, "loss": loss, "lr": lr, "grad_norm": norm}
-        if self.engine.part_norms:
-            line |= {f"grad_norm_{part}": one for part, one in self.engine.part_norms.take(norm, self.peers).items()}
-        line |= {f"loss_{name}": value for name, value in terms.items() if len(terms) > 1}
-        line |= {"samples": agreed.samples, "tokens": agreed.tokens, "seconds": seconds}
-        line |= {"samples_per_second": agreed.samples / seconds, "tokens_per_second": agreed.tokens / seconds}
+        line = {"step": step.number, "loss": update.loss, "lr": lr, "grad_norm": update.norm, **update.figures}
+        line |= {"samples": update.samples, "tokens": update.tokens, "seconds": seconds}
+        line |= {"samples_per_second": update.samples / seconds, "tokens_per_second": update.tokens / seconds}
         self._record(line | {"data_wait_seconds": waited})
-        self._tell(ProgressEvent("Training", step.number, self.plan.steps, loss))
+        self._tell(ProgressEvent("Training", step.number, self.plan.steps, update.loss))
 
     def _advice(self, step: int) -> str:
         """For a loss that is not finite. No update comes before the first, so the learning rate cannot be its cause."""
@@ -152,16 +175,11 @@ class Loop:
             return "try a lower train.lr"
         return f"fp16 may have overflowed, so {WIDER_PRECISION}{', or try a lower train.lr' * (step > 1)}"
 
-    def _must_encode(self, any_rank_does: bool) -> bool:
-        """Ranks must run the same modules when calling one gathers its weights or reduces its gradients."""
-        model = self.engine.model
-        return any_rank_does and self.peers.world > 1 and (model.placement.sharded or model.encoder_trains)
-
     def _after_step(self, progress: Progress) -> None:
         step = progress.step
         progress.scoring = bool(self.splits["validation"]) and is_scored(step, self.plan, self.scoring)
         # Before an evaluation too, since that can be long, and can run out of memory.
-        if progress.scoring or step % self.train.checkpoint_every == 0 or step == self.plan.steps:
+        if progress.scoring or step % self.train.checkpoint_every == 0 or step in (*self._phase_ends, self.plan.steps):
             self._save(progress)
         if progress.scoring:
             self._validate(progress)
@@ -181,7 +199,7 @@ class Loop:
             self._tell(NoteEvent(tallies["validation"].examples(self.scoring.show)))
         for split, tally in tallies.items() if self.scoring.keep_predictions else ():
             self._write_predictions(f"predictions/step-{progress.step:08d}-{split}.jsonl", tally)
-        if metric := self.train.best_metric:
+        if (metric := self.train.best_metric) and progress.step >= self._first_ranked:
             value = -metrics[metric] if self.task.directions.get(metric) == "max" else metrics[metric]
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
@@ -199,32 +217,56 @@ class Loop:
     def _save(self, progress: Progress) -> None:
         with self._timed("saving"):
             self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
-            self.checkpoints.save(self.engine.state, progress, progress.ranked()[: self.train.keep_best])
+            if self.reference:
+                self.reference.flush()
+            keep = progress.ranked()[: self.train.keep_best] + self._phase_ends
+            self.checkpoints.save(self.engine.state, progress, keep)
         self._saved = progress.step
 
-    def _steps(self, plan: Plan, first: int, training: bool) -> Generator[Step, None, None]:
-        tokens, samples = (self.budget, None) if training else self.scoring_budget or (2 * self.budget, None)
-        maker = StepMaker(self.task, plan, self.peers.rank, self.peers.world, tokens, training, most_samples=samples)
-        numbers = range(first, plan.steps + 1)
-        return ahead(self.stream(maker, numbers), numbers, self.engine.model.placement.device)
+    def _steps(self, plan: Plan, numbers: range, training: bool, objective: Objective) -> Generator[Step, None, None]:
+        tokens, samples = self.scoring_budget or Budget(2 * self.budget)
+        most, stream = None if training else samples, self.stream
+        if training and isinstance(objective, Grpo):
+            most, stream = max(samples // objective.rollouts, 1), stream_here
+        elif training:
+            tokens = self.budget
+        place = self.peers.rank, self.peers.world
+        maker = StepMaker(self.task, plan, *place, tokens, training, most_samples=most, objective=objective)
+        return ahead(stream(maker, numbers), numbers, self.engine.model.placement.device)
 
-    def _evaluate(self, split: str) -> Tally:
+    def _training_steps(self, first: int) -> Generator[Step | None, None, None]:
+        """None once the loaders have begun, and then the steps. Phases of one objective share a stream."""
+        runs = itertools.groupby(range(len(self.phases)), self.objectives.__getitem__)
+        begun = False
+        for objective, phases in runs:
+            if numbers := range(first, self.plan.phase_steps(max(phases)).stop):
+                with closing(self._steps(self.plan, numbers, True, objective)) as steps:
+                    yield from itertools.chain([None] * (not begun), steps)
+                first, begun = numbers.stop, True
+        yield None
+
+    def _evaluate(self, split: str, untrained: bool = False) -> Tally:
         with self._timed("scoring"):
             limit = {"validation": self.scoring.max_samples, "train": self.scoring.train_samples}.get(split)
             sets = self.plan.sets if split == "train" else self.splits[split]
-            plan = Plan.once(sets, BATCH_SIZE * self.peers.world, limit)
-            any_rank = self.peers.any if self.engine.model.placement.sharded else bool
+            plan, objective = Plan.once(sets, BATCH_SIZE * self.peers.world, limit), self.objectives[-1]
+            judge = self._updater(objective) if objective.needs_reference and not self._rewarder else None
             self.engine.deepspeed.eval()
             own, whole, progress = Tally(), Tally(), ProgressEvent(f"Scoring {split}", 0, sum(plan.phases[0].quotas))
             self._tell(progress)
-            for step in self._steps(plan, 1, training=False):
+            asked = Request(predict=self.scoring.generate, max_new_tokens=self.scoring.max_new_tokens)
+            for step in self._steps(plan, range(1, plan.steps + 1), False, objective):
                 if self.peers.any(self.stopping()):
                     raise _Stopped
-                agreed = agree(step, self.task, self.peers)
-                encode = self._must_encode(agreed.encodes)
-                request = Request(encode, self.scoring.generate, self.scoring.max_new_tokens, any_rank)
-                own.add(tally_step(self.engine.deepspeed, step, agreed.batches, request))
+                agreed = self.supervised.agree(step)
+                request = self.supervised.request(agreed, asked)
+                tally = tally_step(self.engine.deepspeed, step, agreed.batches, request, rewarder=self._rewarder)
+                own.add(tally)
+                if isinstance(judge, Preference):
+                    judge.add_references(step, tally.rows, untrained)
                 self._tell(progress := replace(progress, done=progress.done + agreed.samples))
+            if self.reference:
+                self.reference.flush()
             for part in self.peers.gather(own):
                 whole.add(part)
             return whole
@@ -232,7 +274,7 @@ class Loop:
     def _score_untuned(self) -> dict[str, float]:
         metrics = self.peers.on_first(lambda: storage.read_json(self.untuned), "reading the cache")
         if not metrics:
-            metrics = self._evaluate("validation").metrics(self.task)
+            metrics = self._evaluate("validation", untrained=True).metrics(self.task)
             self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
         require_metrics(metrics, self.train.best_metric, self.sweep_metric)
         self._record({"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})

@@ -67,8 +67,11 @@ class State:
             else:
                 utils.safe_set_full_optimizer_state(parameter, whole, key)
         if key == "weight":  # and the working copy
-            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=self._zero == 3):
+            with self._whole(parameter):
                 parameter.data.copy_(value)
+
+    def _whole(self, parameter: Any) -> Any:
+        return deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=self._zero == 3)
 
     def _set_slice(self, parameter: Any, key: str, padded: torch.Tensor) -> None:
         own = padded.chunk(torch.distributed.get_world_size())[torch.distributed.get_rank()]
@@ -97,6 +100,21 @@ class State:
         self.set_weights(self.weights("ema") if self._decay else {})
         yield
         self.set_weights(current)
+
+    @contextmanager
+    def borrowing(self, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Other weights for passes without gradients. Only the working copies change."""
+        current = self._exchange(weights)
+        yield
+        self._exchange(current)
+
+    def _exchange(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        taken = {}
+        for name, parameter in self._parameters.items():
+            with self._whole(parameter):
+                taken[name] = parameter.data.to("cpu", copy=True)
+                parameter.data.copy_(weights[name])
+        return taken
 
     def _scaler(self) -> Any:
         wrapper = self._engine.optimizer

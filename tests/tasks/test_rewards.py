@@ -12,7 +12,7 @@ from pytest import approx
 from raytune_vlm.data.images import decode
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.sampling import Completion
-from raytune_vlm.objectives.settings import Reward
+from raytune_vlm.objectives.settings import Grpo
 from raytune_vlm.tasks.rewards import Group, Rewarder
 from raytune_vlm.tasks.steps import drawn_sample, load_sample
 from tests import tiny, tiny_documents
@@ -244,12 +244,12 @@ def test_a_reward_that_cannot_work_is_refused_before_training(ready, reward, mes
         ready(QUESTIONS[1:], "qa", grpo("anls" if reward != "anl" else "format", reward))
 
 
-def test_the_key_follows_a_function_s_source(ready, tmp_path, monkeypatch):
-    task, keys = ready(QUESTIONS, "qa").task, []
+def test_the_key_follows_a_function_s_source(tmp_path, monkeypatch):
+    keys = []
     monkeypatch.syspath_prepend(tmp_path)
     for value in ("1", "22", "1"):
         (tmp_path / "edited_reward.py").write_text(f"def pay(completions, **_):\n    return [{value}]\n")
-        keys.append(Rewarder(task, [Reward(function="anls"), Reward(function="edited_reward:pay")]).key())
+        keys.append(Grpo(name="grpo", rewards=["anls", "edited_reward:pay"]).untuned_key())
     assert keys[0] == keys[2] != keys[1]
 
 

@@ -27,7 +27,7 @@ def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: 
     plan, layout, counts = training_plan(recipe, task, splits), recipe.layout(device), splits.counts()
     tokens = sum(plan.passes(at) * shard.tokens for at, one in enumerate(plan.sets) for shard in one.shards)
     stamps = storage.stamps(list({file for shard in splits.shards(*SPLITS) for file in stored_files(shard)}))
-    encoded = worth_encoding(recipe, task, splits, training_visits(plan, recipe.eval, splits))
+    encoded = worth_encoding(recipe, task, splits, training_visits(plan, recipe, splits))
     size = task.footprint()
     if size and encoded and device == "cpu":  # a GPU's budgets leave room for the tower whether it runs or not
         size = replace(size, activations=replace(size.activations, tower=None))

@@ -14,21 +14,23 @@ from raytune_vlm.events import NoteEvent, Sink
 from raytune_vlm.jobs.prepare.splits import Splits
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.models.settings import Precision
+from raytune_vlm.objectives.settings import Grpo
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.protocol import TaskEncoder
-from raytune_vlm.training.settings import EvalSettings
 
 Visits = Mapping[str, Sequence[float]]  # how often each sample of each set of a split will be seen
 
 
-def training_visits(plan: Plan, scoring: EvalSettings, splits: Splits, runs: int = 1) -> Visits:
+def training_visits(plan: Plan, recipe: Recipe, splits: Splits, runs: int = 1) -> Visits:
+    """A reference, or the drawing of rollouts, sees a sample before the pass that trains on it."""
+    scoring, passes = recipe.eval, 1 + any(one.needs_reference or isinstance(one, Grpo) for one in recipe.objectives())
     validation, epochs = splits.sets["validation"], sum(phase.steps // phase.epoch_steps for phase in plan.phases)
     rounds = plan.steps // scoring.every if scoring.every else -(-epochs // scoring.every_epochs)
     scored = Plan.once(validation, 1, scoring.max_samples).steps / max(splits.counts()["validation"], 1)
     return {
-        "train": [runs * plan.passes(at) for at in range(len(plan.sets))],
-        "validation": [scored * (runs * max(rounds, 1) + scoring.before)] * len(validation),
-        "test": [runs] * len(splits.sets["test"]),
+        "train": [passes * runs * plan.passes(at) for at in range(len(plan.sets))],
+        "validation": [passes * scored * (runs * max(rounds, 1) + scoring.before)] * len(validation),
+        "test": [passes * runs] * len(splits.sets["test"]),
     }
 
 

@@ -101,14 +101,15 @@ def inputs_of(task: Task, splits: Splits) -> dict[str, str]:
 
 
 def training_spec(recipe: Recipe, task: Task, splits: Splits, layout: Layout) -> TrainingSpec:
-    """The cache file for the scores before training is named by all that they depend on."""
-    scoring = recipe.eval.model_dump(include={"generate", "max_new_tokens", "max_samples"})
+    """The scores before training, and the references' log-probabilities, are cached under all that they depend on."""
+    scoring, cache = recipe.eval.model_dump(include={"generate", "max_new_tokens", "max_samples"}), recipe.data.cache
     model = recipe.model.model_dump(exclude={"name", "revision", "init_from", "parts", "freeze_layers"})
-    data = [one.fingerprint() for one in splits.sets["validation"]]
-    key = fingerprint(recipe.task, task.model_key(), model, layout.precision, scoring, data, *task.scores_key())
-    untuned, plan = storage.join(recipe.data.cache, "scores-v1", f"{key}.json"), training_plan(recipe, task, splits)
+    start, data = (recipe.task, task.model_key(), model, layout.precision), splits.sets["validation"]
+    key = fingerprint(*start, scoring, [one.fingerprint() for one in data], *task.scores_key())
+    untuned, plan = storage.join(cache, "scores-v1", f"{key}.json"), training_plan(recipe, task, splits)
+    references = storage.join(cache, "references-v1", fingerprint(*start, splits.fingerprints()))
     settings = recipe.train, recipe.eval, recipe.scale
-    return TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned)
+    return TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned, references=references)
 
 
 def require_same_settings(recipe: Recipe, sweep: bool = False) -> None:

@@ -43,7 +43,7 @@ def _prepare(recipe: Recipe, features: bool) -> dict[str, Any]:
         plan = training_plan(recipe, task, splits, metric)
         summary = summarise(recipe, task, splits, runtime.device(), terminal)
         if features:
-            with_features(recipe, task, splits, training_visits(plan, recipe.eval, splits), runtime, terminal)
+            with_features(recipe, task, splits, training_visits(plan, recipe, splits), runtime, terminal)
         terminal.say("\n".join(sample_lines(task.view(drawn_sample(plan, plan.draws(1)[0], 1)))))
         header = ["", "samples", "fewest tokens", "mean", "most"]
         terminal.table(header, [[split, *figures.values()] for split, figures in summary["splits"].items()])

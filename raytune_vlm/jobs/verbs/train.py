@@ -32,7 +32,7 @@ def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, termina
     )
     with recorded(RunFolder(recipe.output), counts, lambda: Scored(task, splits.sets["validation"])) as result:
         result |= {"device": layout.device, "precision": layout.precision, "reading_seconds": splits.reading_seconds}
-        splits = with_features(recipe, task, splits, training_visits(plan, recipe.eval, splits), runtime, terminal)
+        splits = with_features(recipe, task, splits, training_visits(plan, recipe, splits), runtime, terminal)
         result["encoding_seconds"] = splits.encoding_seconds
         with stop_on_signals(terminal) as stop:
             spec = training_spec(recipe, task, splits, layout)

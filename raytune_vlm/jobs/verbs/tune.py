@@ -57,7 +57,7 @@ class _Driver:
         runtime.require_room()
         if (splits := read_splits(task, recipe.data, runtime, sink)).faults:
             splits.accept(sink)
-        visits = training_visits(training_plan(recipe, task, splits), recipe.eval, splits, settings.count)
+        visits = training_visits(training_plan(recipe, task, splits), recipe, splits, settings.count)
         splits = with_features(recipe, task, splits, visits, runtime, sink)
         spec = replace(training_spec(recipe, task, splits, runtime.layout(recipe)), sweep_metric=settings.metric)
         if self.runtime.runs > 1 and recipe.eval.before and not storage.exists(spec.untuned):
