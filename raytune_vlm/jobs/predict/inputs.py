@@ -23,7 +23,7 @@ from raytune_vlm.tasks.reading import record_rows
 # A training source's settings that shape prompts in any format, and those that choose or weigh its own records.
 _OF_ANY_FORMAT = {"system", "video"}
 _OF_ITS_RECORDS = {"dataset", "config", "revision", "split", "table", "scheme", "name", "repeat", "weight"}
-_OF_ITS_RECORDS |= {"each_answer", "turns"}
+_OF_ITS_RECORDS |= {"each_answer", "turns", "feedback"}
 _PAGED = (".pdf", ".tif", ".tiff")
 
 
@@ -86,15 +86,15 @@ class Pictures(Records):
 
     def units(self) -> Iterator[Unit]:
         path, (output, job) = self.source.path, self.own_files
-        files = {f: name for f, name in listing.files_at(path).items() if f != output and not below(f, job)}
+        files = {f: name for f, name in listing.files_at(path).items() if f not in (output, job) and not below(f, job)}
         if not (shown := {file: files[file] or _from_root(file, path) for file in files if is_picture(file)}):
             raise UserError(f"--prompt is asked of images and PDFs, and there is none at {path}")
         for unit in tables.inline_units(path, enumerate(shown.items(), 1)):
             # A file's pages are records, so one that gained a page would move all those after it.
             stamps = storage.stamps([file for _, (file, _) in unit.rows or () if file.lower().endswith(_PAGED)])
             yield Unit(path, unit.first, fingerprint(unit.digest, stamps), rows=unit.rows, count=unit.count)
-        others = defaultdict(list)
-        for file in (file for file in files if file not in shown):
+        others, folders = defaultdict(list), set(map(storage.parent, files))  # a glob matches folders too
+        for file in (file for file in files if file not in shown and file not in folders):
             others[compression.suffix(file)].append(file)
         for first, *more in others.values():
             alike = f" (and {len(more):,} more with that ending)" * bool(more)
