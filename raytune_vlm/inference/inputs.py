@@ -14,8 +14,7 @@ from raytune_vlm.data.unread import accounting, is_ignored
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.protocol import Task
-
-_OF_ANY_FORMAT = {"system", "video"}  # a source's settings that shape prompts, whatever its format
+from raytune_vlm.tasks.reading import OF_ANY_FORMAT, accounts_for_fields
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,7 @@ class InputReader:
         return given, like.model_copy(update={"path": file, "dataset": None, "split": None})
 
     def _shaping(self) -> dict[str, Any]:
-        return self.like.model_dump(include=_OF_ANY_FORMAT) if self.like else {}
-
-    def _accounts_for_fields(self, source: Source) -> bool:
-        """As in training, a user's own reader may leave out what it likes."""
-        return ":" not in source.format and self.task.read.__module__.startswith("raytune_vlm.")
+        return self.like.model_dump(include=OF_ANY_FORMAT) if self.like else {}
 
     def _rows(self, given: Input, file: str) -> list[Row]:
         record, source = self._source(given, file)
@@ -88,7 +83,7 @@ class InputReader:
                 raise read
             with accounting() as ledger:
                 rows += self.task.read(read, source, images, False)
-            for left in ledger.unread(read, False) if self._accounts_for_fields(source) else ():
+            for left in ledger.unread(read, False) if accounts_for_fields(self.task, source) else ():
                 if left.matters and not is_ignored(left.name, source.ignore):
                     raise RecordError(f"its `{left.name}` is not read, and may change what it means")
         if not rows:

@@ -22,6 +22,8 @@ from raytune_vlm.tasks.protocol import TaskReader
 _SHARD_IMAGE_BYTES = 1 << 27
 _VERSION = 2  # raise it when manifests change, or when any task would read the same record differently
 
+OF_ANY_FORMAT = {"system", "video"}  # a source's settings that shape prompts, whatever its format
+
 Entry = dict[str, Any]  # a unit's manifest
 
 
@@ -84,6 +86,11 @@ class Reading:
         if rows:
             flush()
         storage.write_json(self.manifest, entry | {"unread": list(map(asdict, unread))})
+
+
+def accounts_for_fields(task: TaskReader, source: Source) -> bool:
+    """Only our own formats are held to it. Where a user's code reads the records, leaving a field out is its choice."""
+    return ":" not in source.format and getattr(task.read, "__module__", "").startswith("raytune_vlm.")
 
 
 def record_rows(

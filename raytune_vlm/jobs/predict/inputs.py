@@ -18,10 +18,9 @@ from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import NO_RESULT, PATH, apply_overrides, explain, fingerprint
 from raytune_vlm.storage.uris import split
 from raytune_vlm.tasks.protocol import Task
-from raytune_vlm.tasks.reading import record_rows
+from raytune_vlm.tasks.reading import OF_ANY_FORMAT, record_rows
 
-# A training source's settings that shape prompts in any format, and those that choose or weigh its own records.
-_OF_ANY_FORMAT = {"system", "video"}
+# A training source's settings that choose or weigh its own records.
 _OF_ITS_RECORDS = {"dataset", "config", "revision", "split", "table", "scheme", "name", "repeat", "weight"}
 _OF_ITS_RECORDS |= {"each_answer", "turns", "feedback"}
 _PAGED = (".pdf", ".tif", ".tiff")
@@ -47,10 +46,6 @@ class Records:
 
     def key(self) -> str:
         return self.task.reader_key(self.source)
-
-    def accounts_for_fields(self) -> bool:
-        """As in training, a user's own reader may leave out what it likes."""
-        return ":" not in self.source.format and self.task.read.__module__.startswith("raytune_vlm.")
 
     def units(self) -> Iterator[Unit]:
         return self.task.units(self.source, False)
@@ -164,7 +159,7 @@ def records(task: Task, like: Source | None, path: str, format: str | None, over
         values = like.model_dump(exclude=_OF_ITS_RECORDS, exclude_defaults=True)
         values |= {key: _beside(values[key], like.path, path) for key in like.declared(PATH) if values.get(key)}
     else:
-        values = like.model_dump(include=_OF_ANY_FORMAT) if like else {}
+        values = like.model_dump(include=OF_ANY_FORMAT) if like else {}
     tree = {"input": values | {"path": path} | ({"format": format} if format else {})}
     apply_overrides(tree, overrides)
     if not tree["input"].get("format"):

@@ -19,6 +19,7 @@ from raytune_vlm.lm.sampling import SamplingParams
 from raytune_vlm.models.settings import Precision
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.reading import accounts_for_fields
 
 _SHOWN_REJECTS = 5
 _STAGE = "Predicting"
@@ -97,10 +98,8 @@ class Job:
         self._warn_of(Unread(**one) for one in first.unread)
 
     def _warn_of(self, unread: Iterable[Unread]) -> None:
-        for one in unread:
-            if self.given.accounts_for_fields() and not is_ignored(
-                one.name, [*self.given.source.ignore, *self._warned]
-            ):
+        for one in unread if accounts_for_fields(self.given.task, self.given.source) else ():
+            if not is_ignored(one.name, [*self.given.source.ignore, *self._warned]):
                 self._warned.add(one.name)
                 advice = f"input.fields reads it; input.ignore=[{one.name}] says that this is meant"
                 self.sink(WarningEvent(f"the model is not shown `{one.name}`, such as {one.example}. {advice}."))

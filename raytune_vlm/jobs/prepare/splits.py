@@ -18,7 +18,7 @@ from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.feedback import advice
 from raytune_vlm.tasks.manifests import current_manifests
 from raytune_vlm.tasks.protocol import Task, TaskReader
-from raytune_vlm.tasks.reading import Manifest, Reading, plan_readings, run_here
+from raytune_vlm.tasks.reading import Manifest, Reading, accounts_for_fields, plan_readings, run_here
 from raytune_vlm.training.schedule import make_plan
 from raytune_vlm.training.target_metrics import require_metrics
 
@@ -109,8 +109,7 @@ def _faults(source: Source, manifest: Manifest, allowed: float, sink: Sink) -> I
 
 
 def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) -> Iterator[str]:
-    """Only our own formats are held to it. Where a user's code reads the records, leaving a field out is its choice."""
-    ours = ":" not in source.format and getattr(task.read, "__module__", "").startswith("raytune_vlm.")
+    ours = accounts_for_fields(task, source)
     expected = ["split"] * bool(source.split)
     left = [one for one in manifest.unread if not is_ignored(one.name, [*source.ignore, *expected])]
     for one in (one for one in left if one.matters and ours):
