@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from raytune_vlm.data.fields import Fields, as_text
+from raytune_vlm.data.tables import worded
 from raytune_vlm.data.unread import is_blank, leave
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.gui.actions import POINTING
@@ -20,7 +21,7 @@ _ARGUMENT = re.compile(r"text|string|key|direction|answer|option|url|app(_name)?
 
 
 def _others(fields: Fields, *read: str) -> dict[str, Any]:
-    taken = {fields.renamed.get(name, name) for name in read} | {*fields.renamed.values()}
+    taken = {fields.renamed.get(name, name) for name in read} | {*fields.renamed.values(), *worded(read)}
     return {name: value for name, value in fields.values.items() if name not in taken and not is_blank(value)}
 
 

@@ -42,7 +42,7 @@ def answers(ready):
 @pytest.mark.parametrize(
     ("given", "tasks", "expected"),
     [
-        ({"rejected_point": [150, 80]}, "{text2bbox: 1}", ["[0.2, 0.2]", "[0.75, 0.8]"]),
+        ({"Rejected Point": [150, 80]}, "{text2bbox: 1}", ["[0.2, 0.2]", "[0.75, 0.8]"]),
         ({"rejected": "100 60 200 100"}, "{point2text: 2, text2point: 1}", ["[0.2, 0.2]", "[0.75, 0.8]"]),
         ({"rejected_box": [100, 60, 200, 100]}, "{text2bbox: 1}", ["[0.1, 0.1, 0.3, 0.3]", "[0.5, 0.6, 1.0, 1.0]"]),
     ],
