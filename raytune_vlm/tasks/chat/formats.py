@@ -134,7 +134,7 @@ def units(source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
         check_fields(source.fields, known, source.format)
     _check_settings(source, form)
     if form.inputs is _ASKED:  # whichever layout it has
-        inputs[0] += source.fields.values()
+        inputs[0].extend(source.fields.values())
     if source.prompt:  # a table must have the columns that it names
         inputs = [[name] for name in columns.variables(source.prompt)]
     answer = [list(form.answer)] if labelled and form.answer and not source.answer else []

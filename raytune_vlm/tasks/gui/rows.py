@@ -83,7 +83,7 @@ class RowMaker:
             "grounding": screen.task or source.task,
         }
         if source.feedback != "answers":
-            example |= {"grounding": self._judged_task(example["grounding"], elements[0]), **_label(screen)}
+            example |= {"grounding": self._judged_task(screen.task or source.task, elements[0]), **_label(screen)}
         task = self.viewer.usual_task(example)
         if elements[0].box is None and not task.startswith("text"):
             raise RecordError(f"it has no box, and {task} asks about one")

@@ -2,11 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from raytune_vlm.errors import UserError
+from raytune_vlm.lm.conversation import Conversation, Text, Turn
 from raytune_vlm.lm.pairs import rejected_of
+from raytune_vlm.tasks.chat.formats import Format
 from raytune_vlm.tasks.protocol import Sample
 from raytune_vlm.tasks.steps import load_sample
 from tests.tasks.chat.conftest import show
@@ -176,6 +179,23 @@ def test_prompts_with_and_without_a_ground_truth(read):
 def test_a_table_of_pairs_is_told_its_format(read):
     _, [(_, reason)] = read(b"prompt,chosen,rejected\nHue?,red,blue\n", "pairs", name="a.csv")
     assert "`format: preference`" in reason
+
+
+def _own(fields):
+    asked = Turn("user", [Text(fields.text("q"))])
+    good, bad = (Conversation([asked, Turn("assistant", [Text(fields.text(name))])]) for name in ("good", "bad"))
+    return [replace(good, rejected=bad)]
+
+
+OWN = Format(_own, feedback="pairs")
+
+
+def test_a_format_of_ones_own_says_that_it_holds_pairs(read):
+    records = [{"q": "Hue?", "good": "red", "bad": "blue"}]
+    read(records, f"{__name__}:OWN", "objective=dpo")
+    assert "«blue" in rejected(read)[0]
+    _, [(_, reason)] = read(records, f"{__name__}:_own")
+    assert "feedback 'answers'" in reason
 
 
 def test_entries_of_dataset_info_for_pairs_and_labels(read, tmp_path):
