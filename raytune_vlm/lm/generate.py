@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raytune_vlm.lm.drafts import Draft
-from raytune_vlm.models.attention import Masked, additive
+from raytune_vlm.models.decoding import AnswerCache, Decoding
 from raytune_vlm.models.tensors import upload
 
 Rows = Sequence[Draft | None]  # None is a row that runs only to keep step with other ranks
@@ -82,21 +82,33 @@ def write(
         logits = step(np.array(rows or [0]), chosen)
 
 
+def _placed(before: Sequence[int]) -> np.ndarray:
+    """A place for each row, from those of the rows that they go on from. As many as can stay where they are."""
+    places, free = np.full(len(before), -1), set(range(len(before)))
+    for row, place in enumerate(before):
+        if place in free:
+            places[row] = place
+            free.remove(place)
+    places[places < 0] = sorted(free)
+    return places
+
+
 def continue_pack(
-    run: Callable[[torch.Tensor, torch.Tensor, Masked, list[int]], torch.Tensor],
+    run: Callable[[torch.Tensor, torch.Tensor, Decoding, list[int]], torch.Tensor],
     head: Any,
     hidden: torch.Tensor,
     positions: torch.Tensor,
     prompts: Sequence[np.ndarray],
+    cache: Any,
     drafts: Sequence[Sequence[Draft]],
     any_rank: Callable[[bool], bool],
-    eager: bool,
 ) -> None:
-    """Continue each prompt of a pack whose keys and values `run` has cached.
+    """Continue each prompt of a pack whose keys and values are in `cache`.
 
     The pass that scored the answers is the prefill too: new tokens see only their own prompt's places in it, so an
-    image is computed once for all its questions and their samples. `hidden` is [pack, width] and `positions`
-    [axes, pack]. `run` is also told which row of its last call, or at first which prompt, each row goes on from.
+    image is computed once for all its questions and their samples. Samples that have written the same so far are one
+    row. `hidden` is [pack, width] and `positions` [axes, pack]. `run` is also told which row of its last call, or at
+    first which prompt, each row goes on from.
     """
     device = hidden.device
     seen = np.zeros((len(prompts), len(hidden)), bool)
@@ -104,17 +116,23 @@ def continue_pack(
         seen[row, prompt] = True
     visible, last = upload(seen, device), upload(np.array([prompt[-1] for prompt in prompts]), device)
     position = positions[:, last].amax(0, keepdim=True).expand(len(positions), -1)
-    origins, writing = by_row(drafts)
+    row_of, writing = by_row(drafts)
+    answers = AnswerCache(cache, max(draft.limit if draft else 1 for draft in writing))
 
-    def step(rows: np.ndarray, chosen: torch.Tensor) -> torch.Tensor:
-        nonlocal visible, position, origins
-        before, origins = origins[rows], np.arange(len(rows))
-        kept, earlier = upload(np.stack([rows, before]), device)
-        visible = torch.cat([visible[earlier], torch.eye(len(rows), dtype=torch.bool, device=device)], 1)
-        position, mask = position[:, earlier] + 1, Masked(additive(visible, hidden.dtype), eager)
-        return head(run(chosen[kept][None], position[:, None], mask, before.tolist())[0])
+    def step(going: np.ndarray, _: torch.Tensor) -> torch.Tensor:
+        nonlocal visible, position, row_of, writing
+        writing = [writing[at] for at in going]
+        pairs = np.stack([row_of[going], [draft.ids[-1] if draft else 0 for draft in writing]])
+        distinct, which = np.unique(pairs, axis=1, return_inverse=True)
+        places = _placed(distinct[0].tolist())
+        row_of, rows = places[which.ravel()], np.ascontiguousarray(distinct[:, places.argsort()])
+        earlier, tokens = upload(rows, device)
+        visible, position = visible[earlier], position[:, earlier] + 1
+        answers.advance(rows[0], len(going))
+        output = run(tokens[None], position[:, None], Decoding(visible, answers), rows[0].tolist())
+        return head(output[0])[upload(row_of, device)]
 
-    write(head(hidden[last[upload(origins, device)]]), writing, step, any_rank)
+    write(head(hidden[last])[upload(row_of, device)], writing, step, any_rank)
 
 
 def continue_rows(

@@ -18,6 +18,7 @@ from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.lm.generate import continue_pack
 from raytune_vlm.lm.model import LanguageModel, Prefill, answered_rows
 from raytune_vlm.models import attention, head, kernels, recurrence
+from raytune_vlm.models.decoding import Decoding
 
 if TYPE_CHECKING:
     from raytune_vlm.lm.spec import ModelSpec
@@ -88,13 +89,13 @@ class PackedModel(LanguageModel):
         return head.log_probs((logits / self._cap).tanh() * self._cap if self._cap else logits, targets, temperature)
 
     def _finish(self, prefill: Prefill, drafts: Sequence[Sequence[Draft]], any_rank: Any) -> None:
-        def run(ids: torch.Tensor, positions: torch.Tensor, mask: attention.Masked, rows: list[int]) -> torch.Tensor:
+        def run(ids: torch.Tensor, positions: torch.Tensor, step: Decoding, rows: list[int]) -> torch.Tensor:
             embedded = self.net.get_input_embeddings()(ids)
-            return self._decode(embedded, positions, self.continuing(prefill.layout, mask, rows), prefill.cache)
+            return self._decode(embedded, positions, self.continuing(prefill.layout, step, rows), None)
 
         self._last_mlp.places, batch = None, prefill.batch
         start = self.net.lm_head, prefill.hidden, prefill.inputs["positions"][:, 0], prompts_of(batch)
-        continue_pack(run, *start, drafts, any_rank, self.eager)
+        continue_pack(run, *start, prefill.cache, drafts, any_rank)
 
     def lay_out(self, batch: Batch, inputs: dict[str, torch.Tensor], generating: bool) -> tuple[Layout, Any]:
         """How the batch's tokens mix, and the places at which the last layer's output is used."""
@@ -104,9 +105,9 @@ class PackedModel(LanguageModel):
         tree = paths_of(batch), batch.info["reused"], prompts_of(batch) if generating else []
         return self._layout(*tree, size, mutual, batch.info["padded"]), inputs["needed"]
 
-    def continuing(self, layout: Any, mask: attention.Masked, rows: list[int]) -> Layout:
+    def continuing(self, layout: Any, step: Decoding, rows: list[int]) -> Layout:
         """How new tokens mix with a batch that was laid out so."""
-        return Layout(mask, layout.recurrence and layout.recurrence.continuation.keep(rows, self.placement.device))
+        return Layout(step, layout.recurrence and layout.recurrence.continuation.keep(rows, self.placement.device))
 
     def _layout(
         self,

@@ -5,7 +5,6 @@ Only the pack's own queries, keys and values are kept for the backward pass: no 
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from raytune_vlm.data.packing import pack
+from raytune_vlm.models.decoding import Decoding
 from raytune_vlm.models.rows import Rows
 from raytune_vlm.models.tensors import upload
 from raytune_vlm.models.varlen import Flash
@@ -45,23 +45,6 @@ def _by_head(x: torch.Tensor) -> torch.Tensor:
 
 def _by_token(x: torch.Tensor) -> torch.Tensor:
     return x.squeeze(0).transpose(0, 1)
-
-
-@dataclass
-class Masked:
-    """All queries against all keys: in generation, one query a sample."""
-
-    mask: torch.Tensor
-    eager: bool
-    _within: dict[int, torch.Tensor] = field(default_factory=dict)
-
-    def __call__(self, q: Any, k: Any, v: Any, scale: float, dropout: float, window: int | None = None) -> torch.Tensor:
-        if window and window not in self._within:  # the keys that a query sees are in the order of its path
-            count = (self.mask == 0).cumsum(-1)
-            self._within[window] = self.mask.masked_fill(count <= count[..., -1:] - window, -torch.inf)
-        return _attend(q, k, v, self._within[window] if window else self.mask, scale, dropout, self.eager).transpose(
-            1, 2
-        )
 
 
 class _Block:
@@ -202,7 +185,10 @@ def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _forward(module: Any, q: Any, k: Any, v: Any, mask: Any, *, paths: Any, scaling: float, **options: Any) -> Any:
-    return paths.attend(q, k, v, scaling, options.get("dropout", 0.0), options.get("sliding_window")), None
+    window = options.get("sliding_window")
+    if isinstance(paths.attend, Decoding):
+        return paths.attend(module.layer_idx, q, k, v, scaling, window), None
+    return paths.attend(q, k, v, scaling, options.get("dropout", 0.0), window), None
 
 
 AttentionInterface.register(NAME, _forward)

@@ -9,7 +9,7 @@ import torch
 
 from raytune_vlm.lm.packed import Layout, PackedModel, paths_of, prompts_of
 from raytune_vlm.lm.spec import ModelSpec
-from raytune_vlm.models.attention import Masked
+from raytune_vlm.models.decoding import Decoding
 from raytune_vlm.tasks.gui.settings import Selection
 from raytune_vlm.tasks.protocol import Batch, Placement
 
@@ -20,7 +20,6 @@ class Thinned(Layout):
 
     thin: Layout
     kept: torch.Tensor | None = None  # None for new tokens, which are all kept but see fewer keys
-    size: int = 0
 
 
 def _skipping(forward: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -55,11 +54,11 @@ class TokenSkippingModel(PackedModel):
         paths, prompts = ([place[path[keep[path]]] for path in some] for some in (paths, prompts))
         thin = self._layout(paths, reused, prompts, int(keep.sum()))
         needed = torch.searchsorted(inputs["kept"], needed) if self._last_skips else needed
-        return Thinned(whole.attend, whole.recurrence, thin, inputs["kept"], len(keep)), needed
+        return Thinned(whole.attend, whole.recurrence, thin, inputs["kept"]), needed
 
-    def continuing(self, layout: Any, mask: Masked, rows: list[int]) -> Layout:
-        whole = super().continuing(layout, mask, rows)
+    def continuing(self, layout: Any, step: Decoding, rows: list[int]) -> Layout:
+        whole = super().continuing(layout, step, rows)
         if not isinstance(layout, Thinned):
             return whole
-        thin = torch.cat([mask.mask[..., layout.kept], mask.mask[..., layout.size :]], -1)
-        return Thinned(mask, whole.recurrence, super().continuing(layout.thin, Masked(thin, mask.eager), rows))
+        thin = Decoding(step.visible[:, layout.kept], step.answers)
+        return Thinned(step, whole.recurrence, super().continuing(layout.thin, thin, rows))
