@@ -28,6 +28,7 @@ class ProgressEvent(Event):
     done: int
     total: int
     loss: float | None = None  # of a training step
+    reward: float | None = None  # of its rollouts, where the loss says little
 
 
 @dataclass(frozen=True)

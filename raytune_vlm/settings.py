@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -191,7 +192,7 @@ def plug_in(name: str, built_in: Mapping[str, Any], what: str) -> Any:
     if not colon:
         raise UserError(f"unknown {what} '{name}'; {suggest(name, built_in)} (or give package.module:name)")
     try:
-        return getattr(importlib.import_module(module), attribute)
+        return operator.attrgetter(attribute)(importlib.import_module(module))
     except (ImportError, AttributeError) as error:
         hint = "; install its package, or put it on PYTHONPATH" * isinstance(error, ModuleNotFoundError)
         raise UserError(f"cannot import the {what} '{name}': {error}{hint}") from None

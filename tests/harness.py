@@ -163,7 +163,7 @@ def fit(recipe, *overrides, **hooks):
 def reported(recipe, *overrides, **hooks):
     """A run with the result and the report that `train` gives it."""
     ready = ready_for(recipe, *overrides)
-    scored = Scored(ready.task, ready.sets["validation"])
+    scored = Scored(ready.task, ready.sets["validation"], ready.sets["train"])
     with recorded(RunFolder(recipe["output"]), ready.counts(), lambda: scored) as result:
         run = fit(recipe, f"output={recipe['output']}", *overrides, **hooks)
         result |= run.result

@@ -111,7 +111,7 @@ class Kto(BaseObjective):
 
 
 class Reward(Settings):
-    function: str = Field(pattern=r"^([\w.]+:)?\w+$")
+    function: str = Field(pattern=r"^([\w.]+:(\w+\.)*)?\w+$")
     """A built-in reward's name, or `package.module:name` of a function with TRL's signature."""
     weight: float = 1.0
     """Multiplies it in the sum."""
@@ -123,7 +123,7 @@ class Reward(Settings):
 
     @property
     def name(self) -> str:
-        return self.function.rpartition(":")[2].lower()
+        return self.function.rpartition(":")[2].rpartition(".")[2].lower()
 
     @property
     def is_built_in(self) -> bool:

@@ -8,10 +8,12 @@ import yaml
 
 from raytune_vlm import storage
 from raytune_vlm.models.files import is_hub_name
-from raytune_vlm.reporting.text import number
+from raytune_vlm.objectives.settings import Objective
+from raytune_vlm.reporting.text import number, objective_names
 from raytune_vlm.settings import flatten
 
 _SHOWN = ("lora.rank", "lora.alpha", "model.quantization", "train.global_batch_size", "train.lr", "train.seed")
+_OF_OBJECTIVE = ("objective", "objective.loss_type", "objective.beta", "objective.rollouts", "objective.temperature")
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
@@ -20,7 +22,12 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 
 
 def write_card(
-    folder: str, recipe: Mapping[str, Any], step: int, scores: Mapping[str, Mapping[str, Any]], notes: Sequence[str]
+    folder: str,
+    recipe: Mapping[str, Any],
+    step: int,
+    scores: Mapping[str, Mapping[str, Any]],
+    notes: Sequence[str],
+    objectives: Sequence[Objective] = (),
 ) -> None:
     """`scores` has each stage's metrics, such as those under `before`."""
     adapter, settings = storage.read_json(os.path.join(folder, "adapter_config.json")), dict(flatten(recipe))
@@ -29,11 +36,13 @@ def write_card(
     base = base if is_hub_name(base) and "/" in base else None  # a graph's preset is no model on the hub
     about = {"library_name": "peft" if adapter else "transformers", "base_model": base, "tags": ["raytune_vlm"]}
     kind, start = "A LoRA adapter" if adapter else "A model", f", from `{base}`" if base else ""
+    settings["objective"] = objective_names(objectives) or None
+    shown = [key for key in (*_OF_OBJECTIVE, *_SHOWN) if settings.get(key) is not None]
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in about.items() if value})}---",
         f"# {kind} for the task `{recipe['task']}`",
         f"Trained with raytune_vlm for {step:,} steps{start}.",
-        _table(["Setting", "Value"], [(f"`{key}`", settings[key]) for key in _SHOWN if settings.get(key) is not None]),
+        _table(["Setting", "Value"], [(f"`{key}`", settings[key]) for key in shown]),
     ]
     if metrics := list(dict.fromkeys(name for one in scores.values() for name in one)):
         rows = [[f"`{name}`", *(one.get(name) for one in scores.values())] for name in metrics]

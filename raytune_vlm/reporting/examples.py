@@ -18,10 +18,11 @@ _EACH = 6  # of the best, and of the worst
 
 @dataclass(frozen=True)
 class Scored:
-    """What a run's predictions.jsonl was made from."""
+    """What a run's predictions.jsonl and its rollouts were made from."""
 
     task: TaskPresenter
     validation: Sequence[SampleSet]
+    train: Sequence[SampleSet] = ()
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,31 @@ from typing import Any
 from raytune_vlm.reporting.charts import Chart, curve_chart, scatter_chart
 from raytune_vlm.reporting.examples import Scored, choose_examples
 from raytune_vlm.reporting.pages import write_page
-from raytune_vlm.reporting.text import number
+from raytune_vlm.reporting.rollouts import choose_groups
+from raytune_vlm.reporting.text import number, objective_names
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import curves, read_metrics
 
 STAGES = ("before", "plain", "after", "test")
+_REWARDED = ("reward", "zero_spread", "truncated", "rollout_tokens", "kl", "clipped", "logged_")
+_DRAWN = ("loss", "lr", "grad_norm", "tokens_per_second", *_REWARDED)  # how the names of a step's curves begin
 _CURVES = 100  # trials whose curves are drawn, from the top of the leaderboard
 _COLOURS = 8  # trials with a colour of their own; the rest share the next one
+
+
+def _place(name: str) -> tuple[bool, ...]:
+    """Rewards come first, since under GRPO the loss stays near 0."""
+    rewarded = name.rpartition("/")[2] in ("reward", "reward_accuracy", "reward_margin")
+    return not rewarded, not name.startswith(_REWARDED), not name.startswith("loss"), "/" not in name
 
 
 def _series(run: str) -> dict[str, list[tuple[float, float]]]:
     series = defaultdict(list)
     for line in read_metrics(run):
         for name, value in curves(line).items():
-            if name.startswith(("loss", "lr", "grad_norm", "tokens_per_second")) or "/" in name:
+            if name.startswith(_DRAWN) or "/" in name:
                 series[name].append((line["step"], value))
-    return dict(sorted(series.items(), key=lambda one: (not one[0].startswith("loss"), "/" not in one[0])))
+    return {name: series[name] for name in sorted(series, key=_place)}
 
 
 def _time_spent(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
@@ -45,7 +54,7 @@ def _time_spent(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
 
 def _trial_curves(folder: RunFolder, result: Mapping[str, Any], colours: Mapping[str, int]) -> list[Chart]:
     series = {trial["id"]: _series(folder.path("trials", trial["id"])) for trial in result["trials"][:_CURVES]}
-    names = dict.fromkeys([f"validation/{result['metric']}", "validation/loss", "loss"])
+    names = dict.fromkeys([f"validation/{result['metric']}", "validation/loss", "loss", "reward", "reward_accuracy"])
     by_trial = {name: {trial: one.get(name, []) for trial, one in series.items()} for name in names}
     return [curve_chart(name, one, colours) for name, one in by_trial.items() if any(one.values())]
 
@@ -87,5 +96,7 @@ def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | 
         metrics=list(dict.fromkeys(name for scores in stages.values() for name in scores)),
         directions=scored.task.directions if scored else {"loss": "min"},
         examples=choose_examples(folder.path("predictions.jsonl"), scored),
+        groups=choose_groups(folder.path("rollouts"), result.get("steps", 0), scored),
+        objectives=objective_names(scored.task.objectives, " of ") if scored and not trials else "",
         **values,
     )

@@ -58,8 +58,9 @@ class Terminal:
                 if isinstance(event, TrialEndEvent):
                     self.end(prefix)
                 self.say(prefix + text)
-            case ProgressEvent(name, done, total, loss):
-                self.progress(prefix + name, done, total, "" if loss is None else f"loss {number(loss)}")
+            case ProgressEvent(name, done, total, loss, reward):
+                figure, value = ("loss", loss) if reward is None else ("reward", reward)
+                self.progress(prefix + name, done, total, "" if value is None else f"{figure} {number(value)}")
             case EvaluationEvent(step, _, validation):
                 scores = ", ".join(f"{name} {number(value)}" for name, value in validation.items())
                 self.say(f"{prefix}Validation at step {step}: {scores}")

@@ -1,7 +1,11 @@
 """How values are worded, in the terminal, in logs and on pages."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from raytune_vlm.objectives.settings import Grpo, Objective
 
 
 def without_secrets(text: str) -> str:
@@ -10,6 +14,17 @@ def without_secrets(text: str) -> str:
 
 def number(value: Any) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _objective(one: Objective) -> str:
+    rewards = f" (rewards: {', '.join(reward.name for reward in one.rewards)})" if isinstance(one, Grpo) else ""
+    return ("SimPO" if one.name == "simpo" else one.name.upper()) + rewards
+
+
+def objective_names(objectives: Sequence[Objective], lead: str = "") -> str:
+    """Such as "SFT, then DPO", after `lead`. Supervised tuning alone goes without saying."""
+    names = [name for name, _ in itertools.groupby(map(_objective, objectives))]
+    return lead + ", then ".join(names) if set(names) - {"SFT"} else ""
 
 
 def duration(seconds: float) -> str:

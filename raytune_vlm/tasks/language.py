@@ -181,6 +181,14 @@ class LanguageTask(Task):
         trained = sum(sum(one.row["labelled"]) for one in with_branches([sample]))
         return View(figures, self.passages(sample), {"tokens": len(row["tokens"]), "trained": trained})
 
+    def show_prompt(self, chat: Sample) -> View:
+        row = chat.row
+        prompt = self.tokeniser.decode([one for one in row["tokens"][: row["prompt_length"]] if one >= 0])
+        return View([Figure(chat.image(key)) for key in row["images"]], {"Prompt": [Piece(prompt)]})
+
+    def illustrate_rollouts(self, sample: Sample, answers: Sequence[str]) -> View:
+        return self.show_prompt(self.chats([sample], training=True)[0])
+
     def footprint(self) -> Footprint:
         from raytune_vlm.models import loading, tuning
 

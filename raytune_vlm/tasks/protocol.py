@@ -231,6 +231,10 @@ class TaskPresenter(TaskCollator, TaskScorer):
         """What a line of predictions.jsonl was asked, for the report, which adds its prediction and target."""
         return View([Figure(sample.image(key)) for key in sample.row["images"]])
 
+    def illustrate_rollouts(self, sample: Sample, answers: Sequence[str]) -> View:
+        """What a sample was asked on this visit in training, for the report, which lists the answers from 1."""
+        return View([Figure(sample.image(key)) for key in sample.row["images"]])
+
     def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         """Sorts predictions from worst to best. By default it is this one's own scores, in the order of `metrics`."""
         scores = self.score([prediction])

@@ -1,5 +1,6 @@
 """Pays a prompt's rollouts: by the task's built-in rewards, and by users' functions."""
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.lm.sampling import Completion
 from raytune_vlm.objectives.settings import Reward
 from raytune_vlm.settings import suggest
-from raytune_vlm.tasks.custom_rewards import CustomReward, TrainerState, awaited
+from raytune_vlm.tasks.custom_rewards import CustomReward, TrainerState, make_calls
 from raytune_vlm.tasks.protocol import Task
 
 
@@ -65,15 +66,14 @@ class Rewarder:
         """A user's function gets one group at a time, so that it pays the same however a step is shared out."""
         scores, state = list(map(self._by_task, groups)), TrainerState(step, steps, epoch)
         calls = [
-            (one, name, function.call(self._record(group, one), group.chat, group.completions, state))
+            function.call(group.sample.row["id"], self._columns(group, one), group.chat, group.completions, state)
             for group, one in zip(groups, scores, strict=True)
-            for name, function in self._custom.items()
+            for function in self._custom.values()
         ]
-        awaited([call for *_, call in calls])
-        for one, name, call in calls:
-            one.by_name[name] = call.rewards()
-            one.extras |= call.extras
-            for metric, values in call.metrics.items():
+        for (one, name), paid in zip(itertools.product(scores, self._custom), make_calls(calls), strict=True):
+            one.by_name[name] = paid.rewards
+            one.extras |= paid.extras
+            for metric, values in paid.metrics.items():
                 one.metrics.setdefault(metric, []).extend(values)
         for one in scores:
             one.by_name = {reward.name: one.by_name[reward.name] for reward in self.rewards}
@@ -87,10 +87,10 @@ class Rewarder:
         ]
         return Scores([], {name: list(map(reward, lines)) for name, reward in self._built_in.items()}, reference)
 
-    def _record(self, group: Group, scores: Scores) -> tuple[str, dict[str, Any]]:
-        """Its name and its columns. As in a table, it has None for those that only other records have."""
-        row, known = group.sample.row, dict.fromkeys(self.task.record_columns)
-        return row["id"], {"reference": scores.reference, **known, **json.loads(row["record"])}
+    def _columns(self, group: Group, scores: Scores) -> dict[str, Any]:
+        """As in a table, a record has None for those that only others have."""
+        known = dict.fromkeys(self.task.record_columns)
+        return {"reference": scores.reference, **known, **json.loads(group.sample.row["record"])}
 
     def _total(self, values: Sequence[float | None]) -> float | None:
         paid = [one.weight * value for one, value in zip(self.rewards, values, strict=True) if value is not None]

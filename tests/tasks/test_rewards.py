@@ -3,10 +3,11 @@
 import asyncio
 import json
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from pytest import approx
 
 from raytune_vlm.data.images import decode
@@ -18,45 +19,13 @@ from raytune_vlm.tasks.steps import drawn_sample, load_sample
 from tests import tiny, tiny_documents
 from tests.gui_data import SHORT, screenshot, write_showui
 from tests.harness import ready_for, said
+from tests.reward_functions import calls
 
-HERE = "tests.tasks.test_rewards"
+HERE = "tests.reward_functions"
 QUESTIONS = [
     {"id": "one", "question": "what is", "answers": ["red square", "scarlet"], "Worked Solution": "4", "n": [1, None]},
     {"id": "two", "question": "which of", "answers": ["blue"]},
 ]
-calls = []
-
-
-def spy(completions, **columns):
-    calls.append({"completions": completions, **columns})
-    columns["log_extra"]("length", np.arange(len(completions)))
-    columns["log_metric"]("seen", len(completions))
-    return [None, *[torch.tensor(2.0)] * (len(completions) - 1)]
-
-
-def solved(completions, worked_solution):
-    return [None if right is None else one[0]["content"] == right for one, right in zip(completions, worked_solution)]  # noqa: B905
-
-
-def wide(image, images, **_):
-    assert [[one] for one in image] == images
-    return np.array([one.width for one in image])
-
-
-def told(completions, **_):
-    if isinstance(found := calls[-1], Exception):
-        raise found
-    return found
-
-
-async def waits(completions, **_):
-    """Ends only once the other group's call has begun."""
-    await asyncio.wait_for(calls[-1].wait(), 20)
-    return [1.0] * len(completions)
-
-
-async def fails_later(completions, **_):
-    raise KeyError("judge")
 
 
 def grpo(*rewards):
@@ -214,6 +183,19 @@ def test_async_functions_run_together(ready):
         paid(ready(QUESTIONS, "qa", grpo(f"{HERE}:fails_later")), "a")
 
 
+def test_a_function_gets_a_main_thread_as_it_would_in_trl(ready):
+    found = ready(QUESTIONS, "qa", grpo(f"{HERE}:Judge.timed"))
+    assert paid(found, "1").metrics == {"process": [os.getpid()]}
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(paid, found, "1", "2").result()
+        assert first.by_name == {"timed": [1, 2]} and first.metrics != {"process": [os.getpid()]}
+        with pytest.raises(UserError, match=r"record one, .*Judge.timed failed with ValueError"):
+            pool.submit(paid, found, "x").result()
+        assert pool.submit(paid, found, "1").result().metrics == first.metrics
+        with pytest.raises(UserError, match=r"Judge\.timed ended its process, with status 3"):
+            pool.submit(paid, found, "exit").result()
+
+
 def test_a_faulty_reward_is_named_with_its_record(ready):
     found = ready(QUESTIONS, "qa", grpo(f"{HERE}:told"))
     faults = [
@@ -235,7 +217,8 @@ def test_a_faulty_reward_is_named_with_its_record(ready):
         ("anl", "did you mean 'anls'"),
         ("field_f1", "`field_f1` applies to no training record"),
         ("no_such_module:pay", "cannot import the reward"),
-        (f"{HERE}:HERE", "is not a function"),
+        (f"{HERE}:calls", "is not a function"),
+        (f"{HERE}:makes_one", "takes no `completions`. If it makes a reward"),
         (f"{HERE}:solved", "takes `worked_solution`, and no record has such a column, only: answers, id, question"),
     ],
 )

@@ -62,7 +62,7 @@ def recorded(
         result["seconds"] = round(time.monotonic() - started, 1)
         if resumed := max((line["step"] for line in lines if line["time"] in earlier), default=0):
             result["resumed_from"] = resumed
-        write_report(folder, result, scored() if result["status"] == "finished" else None)
+        write_report(folder, result, scored())
         folder.write_result(result)
 
     try:

@@ -56,7 +56,7 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
 
     if storage.exists(mark):
         stop.set()
-    scored = Scored(launch.spec.task, launch.spec.splits["validation"])
+    scored = Scored(launch.spec.task, launch.spec.splits["validation"], launch.spec.splits["train"])
     # A failed trial is in its result.json, and is no failure of the sweep.
     with suppress(RunError, UserError), recorded(trial.folder, launch.records, lambda: scored) as result:
         result |= fit(launch.spec, launch.resources, one_machine, sink, stop)

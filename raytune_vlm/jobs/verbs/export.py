@@ -51,7 +51,7 @@ def export(
         task = saved.recipe.make_task()
         error = task.export(saved.weights, folder, merge)
         notes = task.finish_export(folder, precision)
-        write_card(folder, saved.recipe.to_dict(), saved.step, saved.scores, notes)
+        write_card(folder, saved.recipe.to_dict(), saved.step, saved.scores, notes, task.objectives)
         write_recipe(saved.recipe, folder)
         if push:
             pushing.require_portable(folder)

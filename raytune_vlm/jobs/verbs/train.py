@@ -12,6 +12,7 @@ from raytune_vlm.jobs.run.saved import as_started
 from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.reporting.terminal import Terminal
+from raytune_vlm.reporting.text import objective_names
 from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.training.folder import RunFolder
 
@@ -27,10 +28,11 @@ def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, termina
 
     counts, layout, plan = splits.counts(), runtime.layout(recipe), training_plan(recipe, task, splits)
     terminal.say(
-        f"{counts['train']} training and {counts['validation']} validation samples; {plan.steps} steps "
-        f"on {layout.device.upper()} in {layout.precision}."
+        f"{counts['train']} training and {counts['validation']} validation samples; {plan.steps} steps"
+        f"{objective_names(task.objectives, ' of ')} on {layout.device.upper()} in {layout.precision}."
     )
-    with recorded(RunFolder(recipe.output), counts, lambda: Scored(task, splits.sets["validation"])) as result:
+    scored = Scored(task, splits.sets["validation"], splits.sets["train"])
+    with recorded(RunFolder(recipe.output), counts, lambda: scored) as result:
         result |= {"device": layout.device, "precision": layout.precision, "reading_seconds": splits.reading_seconds}
         splits = with_features(recipe, task, splits, training_visits(plan, recipe, splits), runtime, terminal)
         result["encoding_seconds"] = splits.encoding_seconds

@@ -78,7 +78,11 @@ class _Driver:
 
         settings, terminal = self.sweep.settings, self.terminal
         terminal.say(f"{settings.count} trials, {self.runtime.runs} at a time, for the best {settings.metric}.")
-        with recorded(self.folder, splits.counts(), self._best) as result, stop_on_signals(terminal) as stop:
+
+        def best() -> Scored | None:
+            return self._best() if result["status"] == "finished" else None
+
+        with recorded(self.folder, splits.counts(), best) as result, stop_on_signals(terminal) as stop:
             limit = threading.Timer(settings.time_limit or 1e9, stop.set)
             limit.daemon = True
             limit.start()

@@ -32,7 +32,7 @@ from raytune_vlm.tasks.chat.replies import as_message, call_opening
 from raytune_vlm.tasks.chat.settings import ChatSource
 from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Direction, Sample
-from raytune_vlm.tasks.view import Figure, Piece, View
+from raytune_vlm.tasks.view import View
 
 
 class ChatTask(LanguageTask):
@@ -154,9 +154,7 @@ class ChatTask(LanguageTask):
         return tuple(-scores[name] if self.metrics.get(name) == "min" else scores[name] for name in ranked)
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
-        row = sample.row
-        prompt = self.tokeniser.decode([one for one in row["tokens"][: row["prompt_length"]] if one >= 0])
-        return View([Figure(sample.image(key)) for key in row["images"]], {"Prompt": [Piece(prompt)]})
+        return self.show_prompt(sample)
 
     @classmethod
     def write_demo(cls, folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from raytune_vlm.tasks.gui.answers import parse_actions, parse_place
@@ -69,18 +70,39 @@ def view(stored: Sample, chat: Sample, passages: dict[str, Sequence[Piece]]) -> 
     return View(figures, passages, facts)
 
 
-def illustrate(sample: Sample, prediction: Mapping[str, Any]) -> View:
-    """Only the screenshot that was acted on."""
-    example, reference = json.loads(sample.row["example"]), json.loads(sample.row["reference"])
-    task, answer, span = reference["task"], prediction["prediction"], reference["span"]
-    passages: dict[str, Sequence[Piece]] = {}
+def _answer_marks(answer: str, reference: Mapping[str, Any]) -> list[Mark]:
+    task, span = reference["task"], reference["span"]
     if task == "navigation":
-        marks = _move_marks(example, reference)[-1] + _action_marks(parse_actions(answer) or [], "prediction", span)
-        passages["Task"] = [Piece(reference["query"])]
+        return _action_marks(parse_actions(answer) or [], "prediction", span)
+    place = parse_place(answer) if task.startswith("text") else None
+    return [_mark("box", divided(place, span), "prediction", "", answer)] if place else []
+
+
+def _answered(sample: Sample, shown: Sample, answers: Sequence[Mark]) -> View:
+    """Only the screenshot that was acted on. `shown` is the stored sample, or what a visit made of it."""
+    example, reference = json.loads(sample.row["example"]), json.loads(shown.row["reference"])
+    task, query = reference["task"], [Piece(reference["query"])]
+    passages: dict[str, Sequence[Piece]]
+    if task == "navigation":
+        marks, passages = _move_marks(example, reference)[-1], {"Task": query}
     else:
-        marks = _element_marks(Element(**example["elements"][0]), task)
-        if task.startswith("text"):  # otherwise the instruction is the answer
-            passages["Instruction"] = [Piece(reference["query"])]
-            if place := parse_place(answer):
-                marks.append(_mark("box", divided(place, span), "prediction", "", answer))
-    return View([Figure(sample.image(sample.row["images"][-1]), marks)], passages, {"task": task})
+        element = asked.elements[-1] if (asked := shown.row.get("asked")) else Element(**example["elements"][0])
+        marks = _element_marks(element, task)
+        passages = {"Instruction": query} if task.startswith("text") else {}  # otherwise the instruction is the answer
+    caption = "Cropped or padded" * shown.row.get("cropped", False)
+    figure = Figure(shown.image(shown.row["images"][-1]), [*marks, *answers], caption=caption)
+    return View([figure], passages, {"task": task})
+
+
+def illustrate(sample: Sample, prediction: Mapping[str, Any]) -> View:
+    return _answered(sample, sample, _answer_marks(prediction["prediction"], json.loads(sample.row["reference"])))
+
+
+def illustrate_rollouts(stored: Sample, chat: Sample, answers: Sequence[str]) -> View:
+    """Each place is labelled with the numbers of the answers that name it."""
+    reference, places = json.loads(chat.row["reference"]), dict[tuple[float, ...], Mark]()
+    for number, answer in enumerate(answers, 1):
+        for mark in _answer_marks(answer, reference):
+            label = f"{earlier.label},{number}" if (earlier := places.get(tuple(mark.at))) else str(number)
+            places[tuple(mark.at)] = replace(mark, label=label, hint=answer)
+    return _answered(stored, chat, list(places.values()))

@@ -47,7 +47,7 @@ def _action(line: Line) -> float | None:
         return None
     marks = scores.mark(line)
     matches = marks["action_accuracy"] and _values(line["prediction"]) == _values(line["target"])
-    return float(marks.get("strict", matches))
+    return float(bool(marks.get("strict", matches)))
 
 
 def _format(line: Line) -> float:

@@ -13,7 +13,7 @@ from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.shards import Row, SampleSet, read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.settings import ChatOptions
-from raytune_vlm.lm.thoughts import without_thoughts
+from raytune_vlm.lm.thoughts import after_thought, without_thoughts
 from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.objectives.settings import Feedback
@@ -184,6 +184,10 @@ class GuiTask(LanguageTask):
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         return display.illustrate(sample, without_thoughts(prediction))
+
+    def illustrate_rollouts(self, sample: Sample, answers: Sequence[str]) -> View:
+        (chat,) = self.chats([sample], training=True)
+        return display.illustrate_rollouts(sample, chat, list(map(after_thought, answers)))
 
     def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
         return scores.sort_key(without_thoughts(prediction))
