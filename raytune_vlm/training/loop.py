@@ -167,7 +167,7 @@ class Loop:
         line |= {"samples": update.samples, "tokens": update.tokens, "seconds": seconds}
         line |= {"samples_per_second": update.samples / seconds, "tokens_per_second": update.tokens / seconds}
         self._record(line | {"data_wait_seconds": waited})
-        self._tell(ProgressEvent("Training", step.number, self.plan.steps, update.loss))
+        self._tell(ProgressEvent("Training", step.number, self.plan.steps, update.loss, update.figures.get("reward")))
 
     def _advice(self, step: int) -> str:
         """For a loss that is not finite. No update comes before the first, so the learning rate cannot be its cause."""

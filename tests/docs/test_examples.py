@@ -26,6 +26,15 @@ def test_the_format(example, model):
     assert run.result["after"]["loss"] < run.result["before"]["loss"]
 
 
+def test_the_reward(example, model):
+    short = "eval.max_new_tokens=2", "objective.max_new_tokens=2", "train.max_steps=1"
+    run = fit(example("rewarded", f"model.name={model('llama')}", *short))
+    (line,) = run.lines("reward")
+    assert line["reward"] == approx(line["reward_anls"] + line["reward_names_the_term"] / 2)
+    assert [event.reward for event in run.events if getattr(event, "name", "") == "Training"] == [line["reward"]]
+    assert '"words"' in (run.folder / "rollouts/step-00000001.jsonl").read_text()
+
+
 def test_the_task_learns_and_its_weights_load_again(example):
     run = fit(example("languages"))
     assert run.result["before"]["accuracy"] < 0.6 and run.result["after"]["accuracy"] > 0.8
@@ -39,7 +48,8 @@ def test_the_task_keeps_its_curve_through_a_stop_and_a_change_of_layout(example)
     assert fit(recipe, f"output={stopped.folder}").curve() == approx(fit(recipe).curve(), abs=1e-4)
 
 
-def test_the_page_shows_the_examples_own_code():
+@pytest.mark.parametrize(("page", "count"), [("extending", 5), ("rewards", 2)])
+def test_the_page_shows_the_examples_own_code(page, count):
     files = [file.read_text() for pattern in ("*.yaml", "*/*.py") for file in EXAMPLES.glob(pattern)]
-    blocks = re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
-    assert len(blocks) == 5 and all(any(block in text for text in files) for block in blocks)
+    blocks = re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert len(blocks) == count and all(any(block in text for text in files) for block in blocks)
