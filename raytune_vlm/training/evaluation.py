@@ -23,6 +23,7 @@ from raytune_vlm.training.rewarded import add_rewards, rewarder_of
 from raytune_vlm.training.settings import ScaleSettings
 
 BATCH_SIZE = SCORED_AT_ONCE
+Checkpoint = tuple[str, int] | tuple[str, int, bool]  # a run, a step, and whether to take any moving average
 
 
 def usual_budget(scale: ScaleSettings, on_gpu: bool) -> Budget:
@@ -117,12 +118,12 @@ def tally_step(
     return tally
 
 
-def scoring_model(task: TaskBuilder, placement: Placement, checkpoint: tuple[str, int] | None = None) -> TaskModel:
+def scoring_model(task: TaskBuilder, placement: Placement, checkpoint: Checkpoint | None = None) -> TaskModel:
     """A task's model without an engine: with its starting weights, or those of a run at a step."""
     use_gpu(placement.device)
     torch.manual_seed(task.seed)  # as the engine does, for frozen weights that start at random
     model = task.build(placement).to(placement.device).eval()
-    weights = Kept(checkpoint[0]).weights(checkpoint[1]) if checkpoint else model.initial_weights()
+    weights = Kept(checkpoint[0]).weights(*checkpoint[1:]) if checkpoint else model.initial_weights()
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     if checkpoint and any(shapes.get(name) != weight.shape for name, weight in weights.items()):
         raise UserError("the checkpoint has weights that this model lacks; leave `model` and `lora` as they were")
@@ -140,7 +141,7 @@ class Scorer:
         precision: Precision,
         generate: bool,
         max_new_tokens: int,
-        checkpoint: tuple[str, int] | None = None,
+        checkpoint: Checkpoint | None = None,
         sampling: SamplingParams = GREEDY,
     ) -> None:
         self.model, self.sampling = scoring_model(task, Placement(device, precision), checkpoint), sampling

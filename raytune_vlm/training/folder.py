@@ -36,6 +36,13 @@ class RunFolder:
             raise UserError(f"{self.uri} was written by a later release; upgrade raytune_vlm")
         return record
 
+    def reference_steps(self) -> list[int]:
+        """Those whose checkpoints are the references of the phases after them."""
+        return storage.read_json(self.path("references.json")) or []
+
+    def write_reference_steps(self, steps: list[int]) -> None:
+        storage.write_json(self.path("references.json"), steps)
+
     def result(self) -> dict[str, Any] | None:
         return storage.read_json(self.path("result.json"))
 

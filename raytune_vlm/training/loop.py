@@ -1,11 +1,10 @@
 """The one training loop. Every rank runs it; rank 0 writes."""
 
 import enum
-import itertools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,25 +17,20 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import RunError
 from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, Sink, WarningEvent
-from raytune_vlm.objectives.settings import Grpo, Objective, Sft
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
-from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.checkpoints import Checkpoints, Progress
 from raytune_vlm.training.engine import WIDER_PRECISION, Engine
-from raytune_vlm.training.evaluation import BATCH_SIZE, Tally, tally_step
-from raytune_vlm.training.feed import Stream, ahead, stream_here
+from raytune_vlm.training.evaluation import BATCH_SIZE, Tally
+from raytune_vlm.training.feed import Stream, stream_here
+from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import Journal, finite
 from raytune_vlm.training.memory import Budget
 from raytune_vlm.training.peers import Peers
-from raytune_vlm.training.reference import Reference
-from raytune_vlm.training.rewarded import rewarder_of
+from raytune_vlm.training.phases import Phases
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
 from raytune_vlm.training.target_metrics import require_metrics
-from raytune_vlm.training.updates.grpo import GroupRelative
-from raytune_vlm.training.updates.preference import Preference
-from raytune_vlm.training.updates.supervised import Supervised
 
 
 class Signal(enum.IntEnum):
@@ -69,16 +63,10 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.task, self.train = self.engine.task, self.engine.train
-        self.phases = self.train.by_phase()
+        self.settings = self.train.by_phase()
         self.checkpoints = Checkpoints(self.run, self.peers, lambda text: self._tell(WarningEvent(text)))
-        self.objectives, self.supervised = self.task.objectives, Supervised(self.engine, self.peers)
-        compares = any(one.needs_reference for one in self.objectives)
-        self.reference = Reference(self.engine, self.peers, self.checkpoints, self.references) if compares else None
-        self._phase_ends = [self.plan.phase_steps(at)[-1] for at in range(len(self.phases) - 1) if compares]
-        alike = not compares and all(one == self.objectives[0] for one in self.objectives)
-        self._first_ranked = 1 if alike else self.plan.phase_steps(len(self.phases) - 1)[0]
-        self._rewarder = rewarder_of(self.task)
-        self._phase, self._update = -1, self.supervised
+        budgets = self.budget, self.scoring_budget or Budget(2 * self.budget)
+        self.phases = Phases(self.engine, self.peers, self.plan, self.run, self.references, *budgets, self.stream)
         self._latest: tuple[int, Tally] | None = None
         self._non_ema: dict[str, Any] = {}  # what `_score_non_ema` gave at the same step
         self._spent = dict.fromkeys(("training", "waiting", "scoring", "saving"), 0.0)  # waiting is part of training
@@ -109,10 +97,12 @@ class Loop:
 
     def _open_journal(self, progress: Progress) -> None:
         self.journal = Journal(self.run, progress.step, scored=not progress.scoring)
+        if steps := self.phases.reference_steps:
+            RunFolder(self.run).write_reference_steps(steps)
 
     def _advance(self, progress: Progress) -> None:
-        self._arrive(progress.step)
-        with closing(self._training_steps(progress.step + 1)) as steps:
+        self.phases.arrive(progress.step)
+        with closing(self.phases.training_steps(progress.step + 1)) as steps:
             next(steps)
             if not progress.step and self.splits["validation"] and self.scoring.before:
                 progress.before = self._score_untuned()
@@ -124,35 +114,20 @@ class Loop:
                     self._save(progress)
                 if signal == Signal.STOP:
                     raise _Stopped
-                self._arrive(progress.step + 1)
+                self.phases.arrive(progress.step + 1)
                 self._train(steps)
                 progress.step += 1
                 self._after_step(progress)
 
-    def _arrive(self, step: int) -> None:
-        """Take up the objective and the reference of this step's phase."""
-        phase = self.plan.locate(max(step, 1))[0]
-        if self.reference:
-            self.reference.move_to(self.plan.phase_steps(phase)[0] - 1)
-        if phase != self._phase:
-            self._phase, self._update = phase, self._updater(self.objectives[phase])
-
-    def _updater(self, objective: Objective) -> Supervised:
-        if isinstance(objective, Sft):
-            return self.supervised
-        if isinstance(objective, Grpo):
-            return GroupRelative(self.engine, self.peers, objective, self.reference, self.plan, self.budget, self.run)
-        return Preference(self.engine, self.peers, objective, self.reference)
-
-    def _train(self, steps: Iterator[Any]) -> None:
+    def _train(self, steps: Iterator[Step]) -> None:
         started = time.perf_counter()
         step = next(steps)
         waited = time.perf_counter() - started
         phase, done = self.plan.locate(step.number)
-        lr = learning_rate(self.phases[phase], done + 1, self.plan.phases[phase].steps)
+        lr = learning_rate(self.settings[phase], done + 1, self.plan.phases[phase].steps)
         seeds = np.random.SeedSequence([self.train.seed, step.number, self.peers.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        if not (update := self._update(step, lr, self.phases[phase])).finite:
+        if not (update := self.phases.updaters[phase](step, lr, self.settings[phase])).finite:
             names = [sample["id"] for samples in self.peers.gather(step.samples) for sample in samples]
             kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
             raise RunError(
@@ -179,7 +154,8 @@ class Loop:
         step = progress.step
         progress.scoring = bool(self.splits["validation"]) and is_scored(step, self.plan, self.scoring)
         # Before an evaluation too, since that can be long, and can run out of memory.
-        if progress.scoring or step % self.train.checkpoint_every == 0 or step in (*self._phase_ends, self.plan.steps):
+        is_kept = step in self.phases.reference_steps or step == self.plan.steps
+        if progress.scoring or is_kept or step % self.train.checkpoint_every == 0:
             self._save(progress)
         if progress.scoring:
             self._validate(progress)
@@ -199,7 +175,7 @@ class Loop:
             self._tell(NoteEvent(tallies["validation"].examples(self.scoring.show)))
         for split, tally in tallies.items() if self.scoring.keep_predictions else ():
             self._write_predictions(f"predictions/step-{progress.step:08d}-{split}.jsonl", tally)
-        if (metric := self.train.best_metric) and progress.step >= self._first_ranked:
+        if (metric := self.train.best_metric) and progress.step > self.phases.unranked_steps:
             value = -metrics[metric] if self.task.directions.get(metric) == "max" else metrics[metric]
             progress.scores.append((progress.step, value if math.isfinite(value) else 1e300))
         progress.scoring = False
@@ -217,56 +193,26 @@ class Loop:
     def _save(self, progress: Progress) -> None:
         with self._timed("saving"):
             self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
-            if self.reference:
-                self.reference.flush()
-            keep = progress.ranked()[: self.train.keep_best] + self._phase_ends
+            self.phases.flush()
+            keep = progress.ranked()[: self.train.keep_best] + self.phases.reference_steps
             self.checkpoints.save(self.engine.state, progress, keep)
         self._saved = progress.step
-
-    def _steps(self, plan: Plan, numbers: range, training: bool, objective: Objective) -> Generator[Step, None, None]:
-        tokens, samples = self.scoring_budget or Budget(2 * self.budget)
-        most, stream = None if training else samples, self.stream
-        if training and isinstance(objective, Grpo):
-            most, stream = max(samples // objective.rollouts, 1), stream_here
-        elif training:
-            tokens = self.budget
-        place = self.peers.rank, self.peers.world
-        maker = StepMaker(self.task, plan, *place, tokens, training, most_samples=most, objective=objective)
-        return ahead(stream(maker, numbers), numbers, self.engine.model.placement.device)
-
-    def _training_steps(self, first: int) -> Generator[Step | None, None, None]:
-        """None once the loaders have begun, and then the steps. Phases of one objective share a stream."""
-        runs = itertools.groupby(range(len(self.phases)), self.objectives.__getitem__)
-        begun = False
-        for objective, phases in runs:
-            if numbers := range(first, self.plan.phase_steps(max(phases)).stop):
-                with closing(self._steps(self.plan, numbers, True, objective)) as steps:
-                    yield from itertools.chain([None] * (not begun), steps)
-                first, begun = numbers.stop, True
-        yield None
 
     def _evaluate(self, split: str, untrained: bool = False) -> Tally:
         with self._timed("scoring"):
             limit = {"validation": self.scoring.max_samples, "train": self.scoring.train_samples}.get(split)
             sets = self.plan.sets if split == "train" else self.splits[split]
-            plan, objective = Plan.once(sets, BATCH_SIZE * self.peers.world, limit), self.objectives[-1]
-            judge = self._updater(objective) if objective.needs_reference and not self._rewarder else None
-            self.engine.deepspeed.eval()
+            plan = Plan.once(sets, BATCH_SIZE * self.peers.world, limit)
             own, whole, progress = Tally(), Tally(), ProgressEvent(f"Scoring {split}", 0, sum(plan.phases[0].quotas))
             self._tell(progress)
-            asked = Request(predict=self.scoring.generate, max_new_tokens=self.scoring.max_new_tokens)
-            for step in self._steps(plan, range(1, plan.steps + 1), False, objective):
+            request = Request(predict=self.scoring.generate, max_new_tokens=self.scoring.max_new_tokens)
+            for step in self.phases.scoring_steps(plan):
                 if self.peers.any(self.stopping()):
                     raise _Stopped
-                agreed = self.supervised.agree(step)
-                request = self.supervised.request(agreed, asked)
-                tally = tally_step(self.engine.deepspeed, step, agreed.batches, request, rewarder=self._rewarder)
+                tally, samples = self.phases.tally(step, request, untrained)
                 own.add(tally)
-                if isinstance(judge, Preference):
-                    judge.add_references(step, tally.rows, untrained)
-                self._tell(progress := replace(progress, done=progress.done + agreed.samples))
-            if self.reference:
-                self.reference.flush()
+                self._tell(progress := replace(progress, done=progress.done + samples))
+            self.phases.flush()
             for part in self.peers.gather(own):
                 whole.add(part)
             return whole

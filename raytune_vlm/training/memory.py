@@ -11,6 +11,7 @@ from typing import NamedTuple
 from raytune_vlm.data.packing import largest_pack
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.models.footprint import FILL, MOST_TOKENS, PROCESS_BYTES, Footprint
+from raytune_vlm.objectives.settings import Grpo, Objective
 from raytune_vlm.training.layout import Layout
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
 
@@ -91,6 +92,15 @@ class Memory:
         samples = _largest(lambda samples: self.to_score(longest, samples) <= half, SCORED_AT_ONCE)
         tokens = _largest(lambda tokens: self.to_score(largest_pack(tokens, longest), samples) <= room, most)
         return Budget(tokens, samples)
+
+
+def with_rollouts(scoring: EvalSettings, objectives: Sequence[Objective]) -> tuple[EvalSettings, int, int]:
+    """Scoring's budget serves for drawing rollouts too. Returns it so, the most of those a prompt, and their length."""
+    if not (drawing := [one for one in objectives if isinstance(one, Grpo)]):
+        return scoring, 0, 0
+    rollouts, tokens = max(one.rollouts for one in drawing), max(one.max_new_tokens for one in drawing)
+    most = max(tokens, scoring.max_new_tokens * scoring.generate)
+    return scoring.model_copy(update={"generate": True, "max_new_tokens": most}), rollouts, tokens
 
 
 def longest_in(*sets: Sequence[SampleSet]) -> int:

@@ -50,3 +50,13 @@ def recipe_of(recipe_for):
         return recipe | {"objective": objective}
 
     return make
+
+
+def chained(recipe_of, last):
+    """Three steps of supervised tuning, and then three of DPO or GRPO."""
+    answers, pairs = recipe_of("grpo", "llama"), recipe_of("dpo", "llama")
+    pairs["data"]["train"] = [one["data"]["train"][0] | {"name": n} for n, one in (("a", answers), ("p", pairs))]
+    pairs["data"]["validation"] = (pairs if last["name"] == "dpo" else answers)["data"]["validation"]
+    second = {"sources": ["p" if last["name"] == "dpo" else "a"], "objective": last}
+    pairs["train"] |= {"max_steps": 3, "phases": [{"sources": ["a"]}, second], "checkpoint_every": 1, "ema": 0.5}
+    return pairs | {"objective": "sft"}

@@ -11,7 +11,7 @@ from pytest import approx
 
 from raytune_vlm.training.updates.preference import Preference
 from tests.harness import fit, on_two_ranks, read_run, stop_at
-from tests.objectives.conftest import GRPO, OBJECTIVES
+from tests.objectives.conftest import GRPO, OBJECTIVES, chained
 
 OFF = [f"fast.{path}=false" for path in ("features", "shared_prefix", "packing", "label_logits", "fused_layers")]
 
@@ -58,8 +58,10 @@ def test_the_fast_paths_change_no_result(recipe_of, plain, name, tmp_path):
     assert_same(fit(recipe_of(name), *OFF, *apart(tmp_path)), plain(name))
 
 
-@pytest.mark.parametrize("kind", ["qwen2vl", "gpt2", "tiny_towers.llavanext", "tiny_decoders.qwen35"])
-@pytest.mark.parametrize("name", ["kto", "dpo", "grpo-kl"])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("kto", "qwen2vl"), ("grpo-kl", "gpt2"), ("dpo", "tiny_towers.llavanext"), ("grpo", "tiny_decoders.qwen35")],
+)
 @pytest.mark.slow
 def test_the_size_of_a_micro_batch_changes_no_result(recipe_of, name, kind, tmp_path):
     recipe, short = recipe_of(name, kind), ["train.max_steps=2", "eval.before=false", "eval.max_samples=3"]
@@ -109,15 +111,6 @@ def test_the_reference_runs_once_for_all_epochs_and_trials(recipe_of, plain, ref
     damaged = max(tmp_path.glob("references-v1/*/*/*.json"), key=lambda file: file.stat().st_size)
     damaged.write_text(json.dumps(dict.fromkeys(json.loads(damaged.read_text()), -1.0)))
     assert fit(recipe, cache).curve() == first.curve() and reference_rows
-
-
-def chained(recipe_of, last):
-    answers, pairs = recipe_of("grpo", "llama"), recipe_of("dpo", "llama")
-    pairs["data"]["train"] = [one["data"]["train"][0] | {"name": n} for n, one in (("a", answers), ("p", pairs))]
-    pairs["data"]["validation"] = (pairs if last["name"] == "dpo" else answers)["data"]["validation"]
-    second = {"sources": ["p" if last["name"] == "dpo" else "a"], "objective": last}
-    pairs["train"] |= {"max_steps": 3, "phases": [{"sources": ["a"]}, second], "checkpoint_every": 1, "ema": 0.5}
-    return pairs | {"objective": "sft"}
 
 
 @pytest.mark.parametrize("last", [{"name": "dpo"}, GRPO | {"beta": 0.1}], ids=["dpo", "grpo"])

@@ -19,7 +19,7 @@ from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.summary import leaks
 from raytune_vlm.tasks.protocol import Task, TaskReader
 from raytune_vlm.training.layout import Layout
-from raytune_vlm.training.memory import SCORED_AT_ONCE, Memory, longest_in
+from raytune_vlm.training.memory import SCORED_AT_ONCE, Memory, longest_in, with_rollouts
 
 
 def summarise(recipe: Recipe, task: Task, splits: Splits, device: Device, sink: Sink) -> dict[str, Any]:
@@ -58,15 +58,17 @@ def _memory(recipe: Recipe, layout: Layout, size: Footprint, plan: Plan, splits:
     A GPU's batches are sized to fill it, so what matters there is the least that has to fit: the longest sample.
     """
     scale, gpu = recipe.scale, layout.device == "gpu"
-    memory = Memory(size, layout, scale, recipe.eval, recipe.model.quantization, recipe.train, scale.fewest)
+    generating, rollouts, drawn = with_rollouts(recipe.eval, recipe.objectives())
+    memory = Memory(size, layout, scale, generating, recipe.model.quantization, recipe.train, scale.fewest)
     budget = scale.micro_batch_tokens or (0 if gpu else size.cpu_tokens)
     longest = longest_in(plan.sets)
-    step = longest * -(-max(phase.batch_size for phase in plan.phases) // scale.fewest)
-    tokens = min(largest_pack(budget, longest), step)
+    step = (longest + rollouts * drawn) * -(-max(phase.batch_size for phase in plan.phases) // scale.fewest)
+    tokens = min(largest_pack(budget, longest + drawn), step)
     parts = memory.resident() | {"activations": memory.to_train(tokens)}
-    if names := [name for name in SPLITS[not recipe.eval.train_samples :] if splits.shards(name)]:
+    if names := [name for name in SPLITS[not (recipe.eval.train_samples or rollouts) :] if splits.shards(name)]:
         longest = max(shard.longest for shard in splits.shards(*names))
-        samples = 1 if gpu else min(SCORED_AT_ONCE, max(splits.counts()[name] for name in names))
+        most = max(splits.counts()[name] for name in names) * (rollouts or 1)
+        samples = max(1 if gpu else min(SCORED_AT_ONCE, most), rollouts)
         scoring = memory.to_score(min(largest_pack(2 * budget, longest), samples * longest), samples)
         if (more := scoring - parts["activations"]) > 0:  # the two never run at once
             parts["more for scoring"] = more

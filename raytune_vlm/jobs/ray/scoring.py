@@ -11,10 +11,11 @@ from raytune_vlm.jobs.ray.datasets import follow, make_steps, on_pool, placed
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.lm.sampling import GREEDY, SamplingParams
 from raytune_vlm.models.settings import Precision
+from raytune_vlm.objectives.settings import SFT, Objective
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.protocol import Step, Task
 from raytune_vlm.tasks.steps import StepMaker
-from raytune_vlm.training.evaluation import Scorer, Tally, usual_budget
+from raytune_vlm.training.evaluation import Checkpoint, Scorer, Tally, usual_budget
 from raytune_vlm.training.memory import Budget, Memory, longest_in
 
 
@@ -43,13 +44,15 @@ def score(
     plan: Plan,
     name: str,
     sink: Sink,
-    checkpoint: tuple[str, int] | None,
+    checkpoint: Checkpoint | None,
     sampling: SamplingParams = GREEDY,
+    objective: Objective = SFT,
 ) -> Tally:
     runtime.start()
     layout, scoring, tally = runtime.layout(recipe), recipe.eval, Tally()
     tokens, samples = scoring_budget(runtime, recipe, task, plan)
-    maker = StepMaker(task, plan, 0, 1, tokens, training=False, most_samples=max(samples // sampling.n, 1))
+    most = max(samples // sampling.n, 1)
+    maker = StepMaker(task, plan, 0, 1, tokens, training=False, most_samples=most, objective=objective)
     loaders = recipe.scale.most * (recipe.scale.loaders or 1)
     dataset = make_steps(maker, range(1, plan.steps + 1), loaders, min(plan.steps, 4096))
     request = scoring.generate, scoring.max_new_tokens, checkpoint, sampling

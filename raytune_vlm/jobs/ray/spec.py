@@ -9,7 +9,7 @@ from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.events import Sink
 from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.training.layout import Layout
-from raytune_vlm.training.memory import Budget, Memory, longest_in
+from raytune_vlm.training.memory import Budget, Memory, longest_in, with_rollouts
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ class TrainingSpec:
         given, card = self.scale.micro_batch_tokens, card_bytes(model.placement.device)
         if not card or not (size := self.task.footprint()):
             return given or model.token_budget(), None
-        memory = Memory(size, self.layout, self.scale, self.scoring, self.task.model.quantization, self.train, workers)
-        scored = longest_in(*self.splits.values(), self.plan.sets if self.scoring.train_samples else ())
-        budget = given or memory.training_budget(card, longest_in(self.plan.sets), model.token_budget())
+        scoring, rollouts, drawn = with_rollouts(self.scoring, self.task.objectives)
+        memory = Memory(size, self.layout, self.scale, scoring, self.task.model.quantization, self.train, workers)
+        scored = longest_in(*self.splits.values(), self.plan.sets if scoring.train_samples or rollouts else ())
+        budget = given or memory.training_budget(card, longest_in(self.plan.sets) + drawn, model.token_budget())
         return budget, memory.scoring_budget(card, scored)

@@ -10,12 +10,13 @@ from raytune_vlm.jobs.prepare.splits import SPLITS, Splits, read_splits
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.lm.sampling import GREEDY, SamplingParams
+from raytune_vlm.objectives.settings import SFT, Objective
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.settings import suggest
 from raytune_vlm.tasks.protocol import Task
 
 if TYPE_CHECKING:
-    from raytune_vlm.training.evaluation import Tally
+    from raytune_vlm.training.evaluation import Checkpoint, Tally
 
 
 def read_split(recipe: Recipe, name: str, labelled: bool, runtime: Runtime, sink: Sink) -> tuple[Task, Splits]:
@@ -38,8 +39,9 @@ def score_split(
     name: str,
     runtime: Runtime,
     sink: Sink,
-    checkpoint: tuple[str, int] | None = None,
+    checkpoint: "Checkpoint | None" = None,
     sampling: SamplingParams = GREEDY,
+    objective: Objective = SFT,
 ) -> "Tally":
     from raytune_vlm.jobs.ray.scoring import score
     from raytune_vlm.training.evaluation import BATCH_SIZE
@@ -48,4 +50,4 @@ def score_split(
     plan = Plan.once(sets, BATCH_SIZE, recipe.eval.max_samples if name == "validation" else None)
     if (taken := sum(plan.phases[0].quotas)) < (count := splits.counts()[name]):
         sink(NoteEvent(f"Taking {taken:,} of the {count:,} {name} samples, as eval.max_samples asks."))
-    return score(runtime, recipe, task, plan, name, sink, checkpoint, sampling)
+    return score(runtime, recipe, task, plan, name, sink, checkpoint, sampling, objective)

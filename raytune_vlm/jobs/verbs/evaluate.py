@@ -6,8 +6,9 @@ from raytune_vlm import storage
 from raytune_vlm.events import WarningEvent
 from raytune_vlm.jobs.prepare.splits import Splits
 from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.jobs.run.judged import judge_split, reference_of
 from raytune_vlm.jobs.run.saved import checkpoint_of, recipe_of, run_folder
-from raytune_vlm.jobs.run.split import read_split, score_split
+from raytune_vlm.jobs.run.split import read_split
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
 from raytune_vlm.reporting.terminal import quiet
 from raytune_vlm.training.folder import RunFolder
@@ -36,13 +37,15 @@ def evaluate(
     With `step`, the weights are those of the run's checkpoint at that step, and the run need not have finished.
     """
     start, checkpoint = (recipe_of(run), None) if step is None else checkpoint_of(run, step)
-    recipe = load_recipe(start, [*overrides, *["eval.generate=true"] * bool(output)])
+    overrides, reference = [*overrides, *["eval.generate=true"] * bool(output)], None
+    recipe = load_recipe(start, overrides)
     with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
         task, splits = read_split(recipe, split, True, runtime, terminal)
         if folder := run_folder(run):
             for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None):
                 terminal(WarningEvent(text))
-        tally = score_split(recipe, task, splits, split, runtime, terminal, checkpoint)
+            reference = reference_of(folder, step, overrides) if task.objectives[-1].needs_reference else None
+        tally = judge_split(recipe, task, splits, split, runtime, terminal, checkpoint, reference)
         metrics = finite(tally.metrics(task))
         if output:
             storage.write_lines(absolute(output), tally.in_order())

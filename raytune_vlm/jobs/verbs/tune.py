@@ -11,9 +11,9 @@ from raytune_vlm.jobs.prepare.features import training_visits, with_features
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime, cores
+from raytune_vlm.jobs.run.judged import judge_split
 from raytune_vlm.jobs.run.lifecycle import begin, recorded, run_in_folder, stop_on_signals, training_spec
 from raytune_vlm.jobs.run.saved import as_started
-from raytune_vlm.jobs.run.split import score_split
 from raytune_vlm.jobs.sweep.trials import Sweep, Trial
 from raytune_vlm.recipe import RecipeLike, load_recipe
 from raytune_vlm.reporting.examples import Scored
@@ -62,7 +62,7 @@ class _Driver:
         spec = replace(training_spec(recipe, task, splits, runtime.layout(recipe)), sweep_metric=settings.metric)
         if self.runtime.runs > 1 and recipe.eval.before and not storage.exists(spec.untuned):
             # Trials that start together would each score the untuned model. One that runs alone does it for the rest.
-            tally = score_split(recipe, task, splits, "validation", runtime, sink)
+            tally = judge_split(recipe, task, splits, "validation", runtime, sink)
             storage.write_json(spec.untuned, tally.metrics(task))
         begin(recipe, task, splits)
         return Launch(trial, spec, runtime.worker_resources(), splits.counts())
