@@ -23,6 +23,7 @@ from raytune_vlm.lm.sampling import Completion
 from raytune_vlm.settings import plug_in
 from raytune_vlm.tasks.main_thread import on_main_thread
 
+_MESSAGES = "[{'role': 'assistant', 'content': text}]"
 _IMAGES = ("image", "images")
 _OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "reference", *_IMAGES)
 
@@ -189,7 +190,7 @@ class CustomReward:
             "log_metric": paid.log_metric,
         }
         taken = {key: value for key, value in given.items() if self._takes_all or key in self._named}
-        form = "a text, as the record's `prompt` is" if is_text else "[{'role': 'assistant', 'content': text}]"
+        form = "a text, since the record's `prompt` is a text and not a list of messages" if is_text else _MESSAGES
         return Call(self.path, record, taken, paid, form)
 
     def _columns(self, columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,18 +15,23 @@ SCHEMA = pa.schema({"record": pa.string(), "prompt_turns": pa.string()})  # both
 _LONGEST_PATH = 4096
 
 
-def _without_files(value: Any) -> Any:
+def _portable(value: Any, unit: str) -> Any:
     if isinstance(value, dict):
-        return {str(key): _without_files(inner) for key, inner in value.items()}
+        return {str(key): _portable(inner, unit) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_without_files, value))
-    is_inline = isinstance(value, str) and len(value) > _LONGEST_PATH and " " not in value and is_media(value)
-    return None if is_inline or isinstance(value, bytes) else value
+        return [_portable(inner, unit) for inner in value]
+    if isinstance(value, str):
+        is_file = len(value) > _LONGEST_PATH and " " not in value and is_media(value)
+        return None if is_file else value.removeprefix(f"{unit}/")
+    return None if isinstance(value, bytes) else value
 
 
-def as_json(record: Any) -> str:
-    """Its columns, with null for each file that it holds. A record that is a folder's files has none."""
-    return json.dumps(_without_files(record) if isinstance(record, dict) else {}, default=str)
+def as_json(record: Any, unit: str) -> str:
+    """Its columns, with null for each file that it holds. A record that is a folder's files has none.
+
+    Where the `unit` is a folder, paths start from it, so that moving the data leaves a run's identity.
+    """
+    return json.dumps(_portable(record, unit) if isinstance(record, dict) else {}, default=str)
 
 
 def still_unread(unread: Sequence[Unread], record: Any) -> list[Unread]:

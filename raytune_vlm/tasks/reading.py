@@ -74,7 +74,7 @@ class Reading:
             rows += made
             left = ledger.unread(record, self.labelled) if made else []
             if keeps:
-                left, kept = kept_records.still_unread(left, record), kept_records.as_json(record)
+                left, kept = kept_records.still_unread(left, record), kept_records.as_json(record, self.unit.file)
                 for row in made:
                     row.columns["record"] = kept
             unread = merged([*unread, *left])

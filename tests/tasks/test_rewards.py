@@ -14,6 +14,7 @@ from raytune_vlm.data.images import decode
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.sampling import Completion
 from raytune_vlm.objectives.settings import Grpo
+from raytune_vlm.tasks.kept_records import as_json
 from raytune_vlm.tasks.rewards import Group, Rewarder
 from raytune_vlm.tasks.steps import drawn_sample, load_sample
 from tests import tiny, tiny_documents
@@ -121,6 +122,21 @@ def test_a_screen_s_answer_is_that_of_the_visit(model, tmp_path):
         wanted = [[1], approx([1], abs=1e-3), [None]] if task == "text2bbox" else [[None], [None], [1]]
         assert list(scores.by_name.values()) == [*wanted, [decode(chat.image(chat.row["images"][0])).width]]
     assert tasks == {"text2bbox", "point2text"}
+
+
+def test_a_gui_run_can_be_judged_by_its_reward(model, tmp_path):
+    source = write_showui(tmp_path, "train", 1)
+    data = {"train": [source], "validation": [source], "cache": str(tmp_path / "cache")}
+    recipe = {"task": "gui", "model": {"name": model("qwen2vl")}, "data": data}
+    found = ready_for(recipe, grpo("click"), "train.best_metric=reward")
+    assert found.plan().steps and list(found.task.metrics) == ["click_accuracy", "format_errors", "reward"]
+    with pytest.raises(UserError, match="`anls` applies to no training record"):
+        ready_for(recipe, grpo("anls"), "gui.tasks={text2point: 1, point2text: 0}")
+
+
+def test_a_kept_record_holds_no_files_and_no_place():
+    record = {"image": "/data/task/a.png", "scans": [{"bytes": b"1"}, "data:image/png;base64," + "A" * 5000], "n": 1}
+    assert json.loads(as_json(record, "/data/task")) == {"image": "a.png", "scans": [{"bytes": None}, None], "n": 1}
 
 
 def test_a_page_s_answer_is_that_of_the_visit(model, home):

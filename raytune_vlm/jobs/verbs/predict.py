@@ -18,6 +18,7 @@ from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.answer import predictor_of, recipe_to_predict
 from raytune_vlm.jobs.run.split import read_split, score_split
 from raytune_vlm.lm.sampling import GREEDY, SamplingParams
+from raytune_vlm.objectives.settings import SFT
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute
 from raytune_vlm.reporting.terminal import quiet
 
@@ -116,6 +117,7 @@ def predict_input(
     _check_paths(path, folder.output, prompt)
     with quiet(to_stderr=True) as (terminal, _), Runtime(recipe.scale) as runtime:
         task, like = recipe.make_task(), next(iter(recipe.data.train), None)
+        task.objectives = [SFT]  # nothing is rewarded, so a user's reward need not be importable
         for note in task.check():
             terminal.say(note)
         if task.needs_fit():

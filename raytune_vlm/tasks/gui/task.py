@@ -88,7 +88,9 @@ class GuiTask(LanguageTask):
         if train and others:
             columns = (read_rows(shard.uri, ["reference"])[0] for one in others for shard in one.shards)
             found = scores.names(json.loads(text) for column in columns for text in column.to_pylist())
-            self.metrics = {name: way for name, way in type(self).metrics.items() if name in found}
+            self.metrics = {
+                name: way for name, way in self.metrics.items() if name in found or name not in scores.METRICS
+            }
 
     def model_key(self) -> str:
         """Prompts are no part of a row, so they count here: the untuned model's scores depend on them."""
