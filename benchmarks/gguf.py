@@ -100,6 +100,7 @@ def answers(ask: Ask, prompts: list[Prompt]) -> Iterator[tuple[str, int]]:
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": prompt.text}]
         body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 12}
         reply = ask("v1/chat/completions", body)
+        print(reply["choices"][0]["message"]["content"], reply["timings"], file=sys.stderr, flush=True)
         yield reply["choices"][0]["message"]["content"].strip(), reply["usage"]["prompt_tokens"]
 
 
@@ -120,14 +121,12 @@ def image(folder: Path, source: Path, server: str) -> None:
         report(name, figures | text_scores.score(lines))
 
     score("ours", [(one.text, one.prompt_tokens) for one in ours])
-    model = converted(source, merged, "f16.gguf", "--outtype", "f16")
-    for name in ("one-tile", "as-converted"):
-        tower = converted(source, merged, f"mmproj-{name}.gguf", "--outtype", "f16", "--mmproj")
-        if name == "one-tile":
-            setter = [sys.executable, source / "gguf-py/gguf/scripts/gguf_set_metadata.py", "--force", tower]
-            subprocess.run([*map(str, setter), "clip.vision.preproc_image_size", "0"], check=True)
-        with served(server, "-m", model, "--mmproj", tower) as ask:
-            score(name, list(answers(ask, prompts)))
+    model = converted(source, merged, "f32.gguf", "--outtype", "f32")
+    tower = converted(source, merged, "mmproj-f32.gguf", "--outtype", "f32", "--mmproj")
+    setter = [sys.executable, source / "gguf-py/gguf/scripts/gguf_set_metadata.py", "--force", tower]
+    subprocess.run([*map(str, setter), "clip.vision.preproc_image_size", "0"], check=True)  # one tile, as in training
+    with served(server, "-m", model, "--mmproj", tower, "-fa", "off", "--no-warmup") as ask:
+        score("llama.cpp", list(answers(ask, prompts)))
 
 
 def main() -> None:
