@@ -72,6 +72,10 @@ def test_a_killed_command_ends_with_each_record_once(text, tmp_path):
     assert sorted(one.name for one in tmp_path.glob("*.job/*")) == ["files.jsonl", "job.json", "rejects.jsonl"]
 
 
+def test_answering_needs_no_reward_function(here, text):
+    assert predict_input(*text, overrides=["objective={name: grpo, rewards: ['left_behind:pay']}"])["predictions"] == 10
+
+
 def test_a_job_goes_on_from_its_parts_and_answers_as_the_predictor_does(here, text):
     (recipe, file, output), here.stop_after = text, 6
     with pytest.raises(Interrupted):
