@@ -47,7 +47,7 @@ def recipe_of(name: str, cache: Path) -> dict[str, Any]:
     source = {"path": str(SHARED / "document/sroie"), "format": "sroie"}
     return RUNS[name] | {
         "task": "document",
-        "data": {"train": [source], "validation_share": 0.25, "cache": str(cache)},
+        "data": {"train": [source], "validation_share": 0.25, "split_method": "rank", "cache": str(cache)},
         "train": RUNS[name]["train"] | {"global_batch_size": 8, "warmup_ratio": 0.05, "checkpoint_every": 10_000},
         "eval": {"every": 10_000, "max_new_tokens": 64},  # only the last step is scored, so nothing is chosen by it
     }

@@ -23,7 +23,8 @@ def best_constant(boxes: list[list[float]]) -> float:
 
 def data_of(name: str, folder: Path, screens: int) -> dict[str, Any]:
     if name == "screenagent":
-        return {"train": [{"path": str(SHARED / "gui/screenagent/clicks"), "format": name}], "validation_share": 0.3}
+        source = {"path": str(SHARED / "gui/screenagent/clicks"), "format": name}
+        return {"train": [source], "validation_share": 0.3, "split_method": "rank"}
     counts = {"train": screens, "validation": 30}
     return {s: [{"path": str(write_screens(folder, s, count)), "format": "showui"}] for s, count in counts.items()}
 

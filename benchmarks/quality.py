@@ -22,7 +22,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         harness.join_group(scratch)
         recipe = WORKLOADS["vqa-rad"].recipe(arguments.cache or Path(scratch, "cache"), arguments.epochs)
-        recipe["data"]["validation_share"], recipe["output"] = 0.2, f"{scratch}/run"
+        recipe["data"] |= {"validation_share": 0.2, "split_method": "rank"}
+        recipe["output"] = f"{scratch}/run"
         for size in arguments.group_sizes:
             scores = []
             for seed in arguments.seeds:

@@ -24,7 +24,7 @@ def main() -> None:
     for scheduler in ("none", "asha"):
         with tempfile.TemporaryDirectory() as scratch:
             recipe = WORKLOADS["vqa-rad"].recipe(Path(scratch, "cache"), EPOCHS)
-            recipe["data"]["validation_share"] = 0.2
+            recipe["data"] |= {"validation_share": 0.2, "split_method": "rank"}
             recipe["tune"] = {"metric": "exact_match", "trials": TRIALS, "scheduler": scheduler, "space": SPACE}
             recipe["tune"]["concurrency"] = arguments.concurrency
             if scheduler == "asha":  # it can stop a trial only where there is an evaluation

@@ -10,7 +10,8 @@ from benchmarks.workloads import WORKLOADS
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         recipe = WORKLOADS["vqa-rad"].recipe(Path(scratch, "cache"), epochs=3)
-        measured, result = run_verb("train", recipe, Path(scratch, "run"), "data.validation_share=0.2")
+        split = "data.validation_share=0.2", "data.split_method=rank"
+        measured, result = run_verb("train", recipe, Path(scratch, "run"), *split)
     figures = {"seconds": measured.seconds, "peak_gb": measured.peak_gb, "in_mlflow": result["tracking"]["delivered"]}
     report("vqa-rad", {**figures, "before": result["before"], "after": result["after"]})
 

@@ -198,6 +198,7 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
         tree, base = settings.parse_yaml(read_text(file), str(recipe)), storage.parent(file)
         if not isinstance(tree, dict):
             raise UserError(f"{recipe} is not a recipe: it must hold keys such as `model` and `data`")
+        _keep_split(tree, file)
         tree.setdefault("output", absolute(f"runs/{storage.name(file).rpartition('.')[0] or 'run'}"))
     for override in overrides:
         _spell_out_objectives(tree)
@@ -214,6 +215,13 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
             assign(tree, key, value)
         loaded = _validate(tree, base)
     return _with_checked_space(loaded, tree, base) if loaded.tune.space else loaded
+
+
+def _keep_split(tree: dict[str, Any], file: str) -> None:
+    """A run's own recipe has every key, so one without `split_method` is from when there was only `rank`."""
+    is_saved = storage.name(file) in ("recipe.yaml", "best.yaml") and isinstance(tree.get("data"), dict)
+    if is_saved and storage.exists(storage.join(storage.parent(file), "run.json")):
+        tree["data"].setdefault("split_method", "rank")
 
 
 def _spell_out_objectives(tree: dict[str, Any]) -> None:

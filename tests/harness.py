@@ -30,6 +30,7 @@ from raytune_vlm.jobs.run.lifecycle import (
     require_same_settings,
     training_spec,
 )
+from raytune_vlm.jobs.run.saved import with_its_split
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.tasks.features import FeatureWriter
@@ -90,7 +91,7 @@ class Ready:
 
 
 def ready_for(recipe, *overrides, sink=lambda event: None, **options):
-    return Ready(load_recipe(recipe, overrides), sink, **options)
+    return Ready(with_its_split(load_recipe(recipe, overrides)), sink, **options)
 
 
 def cache_features(ready):

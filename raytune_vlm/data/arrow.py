@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,47 +11,79 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytune_vlm import storage
+from raytune_vlm.data import compression
+from raytune_vlm.data.changes import Extract, Span, Window
 from raytune_vlm.errors import RecordError, UserError
+from raytune_vlm.settings import fingerprint
 
 Piece = tuple[int, str, Callable[[str], Iterable[Any]]]  # its count of records, its digest, and what reads it of a file
 _PIECE_BYTES = 1 << 27
+_PADDING = 100  # what pyarrow reads beyond a column of an early parquet-mr
 
 
 @contextmanager
 def _readable(file: str, kind: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{file} is not a readable {kind} file: {error}") from None
 
 
 @functools.lru_cache(1)
-def _footer(file: str, digest: str) -> Any:
+def _footer(file: str, footer: Extract) -> Any:
     """Parsed once, not for each row group."""
-    return pq.ParquetFile(storage.open_file(file)).metadata
+    return pq.read_metadata(pa.BufferReader(footer.read(file)))
+
+
+def _span(group: Any, size: int) -> Span:
+    columns = [group.column(at) for at in range(group.num_columns)]
+    starts = [min(one.data_page_offset, one.dictionary_page_offset or one.data_page_offset) for one in columns]
+    end = max((start + one.total_compressed_size for start, one in zip(starts, columns, strict=True)), default=0)
+    if not 0 <= (start := min(starts, default=0)) <= end <= size:
+        raise ValueError("its footer places a row group outside the file")
+    return start, min(end + _PADDING, size)
 
 
 def parquet_pieces(file: str, as_stored: bool) -> Iterator[Piece]:
-    with _readable(file, "Parquet"):
-        footer = _footer(file, digest := storage.digest(file))
-    for group in range(footer.num_row_groups):
-        yield footer.row_group(group).num_rows, digest, functools.partial(_row_group, digest, group, as_stored)
+    with _readable(file, "Parquet"), compression.opened(file) as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(size - 8, 0))
+        length = int.from_bytes(last[:4], "little") if (last := stream.read(8)).endswith(b"PAR1") else 0
+        footer = Extract.of(stream, ((max(size - 8 - length, 0), size),))
+        metadata = _footer(file, footer)
+        for at, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+            pages = Extract.of(stream, [_span(group, size)])
+            reader = functools.partial(_row_group, footer, pages, at, as_stored)
+            yield group.num_rows, fingerprint(footer.digest, pages.digest), reader
 
 
-def _row_group(digest: str, group: int, as_stored: bool, file: str) -> Iterator[Any]:
+def _row_group(footer: Extract, pages: Extract, group: int, as_stored: bool, file: str) -> Iterator[Any]:
     with _readable(file, "Parquet"):
-        opened = pq.ParquetFile(storage.open_file(file), metadata=_footer(file, digest))
-        yield from _records(opened.iter_batches(64, row_groups=[group]), opened.schema_arrow, as_stored)
+        window, metadata = Window(pages.read(file), pages.spans[0][0]), _footer(file, footer)
+        opened = pq.ParquetFile(window, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+        batches = opened.iter_batches(64, row_groups=[group], use_threads=False)
+        yield from _records(batches, opened.schema_arrow, as_stored)
 
 
 def arrow_pieces(file: str, records: int, as_stored: bool) -> Iterator[Piece]:
     """Whole batches, of about this many records. Arrow's file format is its stream format after eight bytes."""
-    with _readable(file, "Arrow"), storage.open_file(file) as raw, storage.open_file(file) as parsed:
+
+    def piece() -> Piece:
+        extract = Extract.of(hashed, body)
+        return count, extract.digest, functools.partial(_batches, extract, as_stored)
+
+    with (
+        _readable(file, "Arrow"),
+        storage.open_file(file) as raw,
+        storage.open_file(file) as parsed,
+        compression.opened(file) as hashed,
+    ):
         at = 8 * (raw.read(6) == b"ARROW1")
         raw.seek(at)
         parsed.seek(at)
-        batches, digest, count = pa.ipc.open_stream(parsed), storage.digest(file), 0
-        head, body = [], []
+        batches, count = pa.ipc.open_stream(parsed), 0
+        head: list[Span] = []
+        body: list[Span] = []
         for message in pa.ipc.MessageReader.open_stream(raw):
             body.append(span := (at, at := raw.tell()))
             if message.type != "record batch":  # the schema or a dictionary, which every later batch needs
@@ -58,15 +91,15 @@ def arrow_pieces(file: str, records: int, as_stored: bool) -> Iterator[Piece]:
                 continue
             count += batches.read_next_batch().num_rows
             if count >= records or sum(end - start for start, end in body) >= _PIECE_BYTES:
-                yield count, digest, functools.partial(_batches, body, as_stored)
+                yield piece()
                 body, count = list(head), 0
         if count:
-            yield count, digest, functools.partial(_batches, body, as_stored)
+            yield piece()
 
 
-def _batches(spans: Sequence[tuple[int, int]], as_stored: bool, file: str) -> Iterator[Any]:
-    with _readable(file, "Arrow"), storage.open_file(file) as opened:
-        stream = pa.ipc.open_stream(b"".join(opened.read_at(end - start, start) for start, end in spans))
+def _batches(extract: Extract, as_stored: bool, file: str) -> Iterator[Any]:
+    with _readable(file, "Arrow"):
+        stream = pa.ipc.open_stream(extract.read(file))
         slices = (batch.slice(at, 64) for batch in stream for at in range(0, len(batch), 64))
         yield from _records(slices, stream.schema, as_stored)
 

@@ -46,7 +46,7 @@ def opened(file: str) -> Iterator[io.BufferedReader]:
         yield stream
 
 
-def _skip(stream: Any, count: int) -> int:
+def skip(stream: Any, count: int) -> int:
     left = count
     while left and (block := stream.read(min(left, _BLOCK))):
         left -= len(block)
@@ -59,7 +59,7 @@ def check(file: str) -> None:
         return
     with opened(file) as stream:
         try:
-            size = _skip(stream, UNPACKED_LIMIT + 1)
+            size = skip(stream, UNPACKED_LIMIT + 1)
         except (OSError, EOFError, lzma.LZMAError) as error:
             raise UserError(f"{file} cannot be unpacked as {kind}: {error}") from None
     if size > UNPACKED_LIMIT:
@@ -76,7 +76,7 @@ def read_range(file: str, start: int, end: int) -> bytes:
     _paused.clear()
     if stream is None or at > start:
         stream, at = _stream(file), 0
-    _skip(stream, start - at)
+    skip(stream, start - at)
     content = bytes(stream.read(end - start))
     _paused[key] = stream, end
     return content

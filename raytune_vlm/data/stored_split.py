@@ -14,12 +14,14 @@ VERSION = 1  # raise it too if `hold_out` would ever choose differently
 _CHANGED = ("count", "tokens", "shortest", "longest")
 
 
-def stored_hold_out(sets: Sequence[SampleSet], share: float, seed: int, cache: str) -> list[list[SampleSet]]:
+def stored_hold_out(
+    sets: Sequence[SampleSet], share: float, seed: int, cache: str, method: str = "hash"
+) -> list[list[SampleSet]]:
     """What `hold_out` returns."""
     names = [[storage.name(shard.uri) for shard in one.shards] for one in sets]  # a shard is named by its content
-    uri = storage.join(cache, f"splits-v{VERSION}", f"{fingerprint(names, share, seed)}.json")
+    uri = storage.join(cache, f"splits-v{VERSION}", f"{fingerprint(names, share, seed, method)}.json")
     if (sides := storage.read_json(uri)) is None:
-        sides = [[list(map(_entry, one.shards)) for one in side] for side in hold_out(sets, share, seed)]
+        sides = [[list(map(_entry, one.shards)) for one in side] for side in hold_out(sets, share, seed, method)]
         with suppress(OSError):  # a cache that is only read still serves
             storage.write_json(uri, sides)
     whole = {storage.name(shard.uri): shard for one in sets for shard in one.shards}

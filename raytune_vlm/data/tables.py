@@ -16,6 +16,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import arrow, compression, json_layouts, listing, webdataset
+from raytune_vlm.data.changes import Extract
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.settings import fingerprint
 
@@ -42,9 +43,7 @@ class Unit:
         if self.reader:
             yield from enumerate(self.reader(self.file), self.first)
         elif self.byte_range:
-            content = compression.read_range(self.file, *self.byte_range)
-            if hashlib.sha256(content).hexdigest() != self.digest:
-                raise UserError(f"{self.file} changed while it was being read; run the command again")
+            content = Extract([self.byte_range], self.digest).read(self.file)
             for position, line in enumerate(content.split(b"\n"), self.first):
                 if line.strip(_BLANK):
                     yield position, _parse_line(line)

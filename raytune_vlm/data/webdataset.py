@@ -8,9 +8,9 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from raytune_vlm import storage
 from raytune_vlm.data import compression
 from raytune_vlm.data.arrow import Piece
+from raytune_vlm.data.changes import Extract
 from raytune_vlm.errors import RecordError, UserError
 
 RECORD_LIMIT = 1 << 28
@@ -49,13 +49,15 @@ def pieces(file: str, records: int) -> Iterator[Piece]:
         raise UserError(f"{file} is not a readable tar file: {error}") from None
     if compression.read_range(file, end, end + tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise UserError(f"{file} is cut short or damaged after {len(seen)} record(s)")  # tarfile only stops there
-    digest = storage.digest(file)
-    for (start, count, _), (stop, *_) in itertools.pairwise([*spans, [end]]):
-        yield count, digest, functools.partial(_records, start, stop)
+    with compression.opened(file) as stream:
+        compression.skip(stream, spans[0][0] if spans else 0)
+        for (start, count, _), (stop, *_) in itertools.pairwise([*spans, [end]]):
+            extract = Extract.of(stream, [(start, stop)])
+            yield count, extract.digest, functools.partial(_records, extract)
 
 
-def _records(start: int, end: int, file: str) -> Iterator[Any]:
-    with tarfile.open(fileobj=io.BytesIO(compression.read_range(file, start, end)), mode="r:") as archive:
+def _records(extract: Extract, file: str) -> Iterator[Any]:
+    with tarfile.open(fileobj=io.BytesIO(extract.read(file)), mode="r:") as archive:
         for key, members in _samples(archive):
             try:
                 yield _record(key, _contents(archive, members))

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raytune_vlm import storage
 from raytune_vlm.data import shards
+from raytune_vlm.data.changes import WatchedImages
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
 from raytune_vlm.data.shards import Row, SampleSet, Shard
@@ -50,7 +51,7 @@ class Reading:
 
     @storage.looking_ahead()
     def run(self) -> None:
-        images = ImageReader(self.source.images or storage.parent(self.unit.file))
+        images = WatchedImages(self.source.images or storage.parent(self.unit.file))
         entry: Entry = {"shards": [], "rejects": [], "used": 0, "notes": Counter(), "files": images.seen}
         rows: list[Row] = []
         held: dict[str, int] = {}
@@ -85,6 +86,7 @@ class Reading:
                 flush()
         if rows:
             flush()
+        images.require_unchanged()
         storage.write_json(self.manifest, entry | {"unread": list(map(asdict, unread))})
 
 

@@ -209,7 +209,8 @@ def test_a_fifth_of_the_public_images_is_held_out(recipe, shared):
         "format": "qa",
         "images": str(folder / "VQA_RAD Image Folder"),
     }
-    ready = ready_for(recipe | {"data": {"train": [source], "validation_share": 0.2, "cache": recipe["data"]["cache"]}})
+    data = {"train": [source], "validation_share": 0.2, "split_method": "rank", "cache": recipe["data"]["cache"]}
+    ready = ready_for(recipe | {"data": data})
     train, held = (
         {
             key

@@ -109,7 +109,9 @@ def test_a_record_is_counted_split_and_scored_once(talks):
     found = [(one["id"], one["target"]) for one in runs[0].predictions()]
     assert found == [("red", "no"), ("green", "no"), ("blue", "no")] and runs[0].predictions() == runs[1].predictions()
     assert runs[0].curve() == approx(runs[1].curve(), abs=1e-5)
-    ready = ready_for(recipe, f"chat.{QWEN3}", "data.validation=[]", "data.validation_share=0.3")
+    ready = ready_for(
+        recipe, f"chat.{QWEN3}", "data.validation=[]", "data.validation_share=0.3", "data.split_method=rank"
+    )
     assert ready.counts() == {"train": 2, "validation": 1, "test": 0, "rejected": 0}
     passages = ready.task.view(first_samples(ready)[0]).passages
     shown = {title: [piece.text for piece in pieces if piece.kind == "trained"] for title, pieces in passages.items()}

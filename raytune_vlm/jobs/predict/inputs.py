@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from raytune_vlm import storage
 from raytune_vlm.data import compression, listing, tables
+from raytune_vlm.data.changes import WatchedImages
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.data.settings import Source
 from raytune_vlm.data.shards import Row
@@ -51,7 +52,7 @@ class Records:
         return self.task.units(self.source, False)
 
     def image_reader(self, unit: Unit) -> ImageReader:
-        return ImageReader(self.source.images or storage.parent(unit.file))
+        return WatchedImages(self.source.images or storage.parent(unit.file))
 
     def entries(self, unit: Unit) -> Iterator[Entry]:
         return (Entry(unit.file, *pair) for pair in unit.read())

@@ -86,7 +86,8 @@ def read_splits(
         rejects += manifest.rejects
         faults += [*_faults(source, manifest, data.max_rejected, sink), *_unread(source, manifest, task, sink)]
     if splitting and not faults:
-        sets["train"], held = stored_hold_out(sets["train"], data.validation_share, data.split_seed, data.cache)
+        method = data.split_method or "hash"
+        sets["train"], held = stored_hold_out(sets["train"], data.validation_share, data.split_seed, data.cache, method)
         sets["validation"] = [one for one in held if one.count]
     if not faults:
         task.fit(sets["train"] if fitting else [], [one for name in SPLITS[fitting:] for one in sets[name]])

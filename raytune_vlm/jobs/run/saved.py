@@ -9,8 +9,18 @@ from raytune_vlm.settings import parse_yaml
 from raytune_vlm.training.folder import RunFolder
 
 
+def with_its_split(recipe: Recipe) -> Recipe:
+    """With the `split_method` of the run in its output folder, unless it names one itself."""
+    file = RunFolder(recipe.output).path("recipe.yaml")
+    if recipe.data.split_method or not storage.exists(file) or not RunFolder(recipe.output).record():
+        return recipe
+    method = parse_yaml(storage.read(file), file)["data"].get("split_method", "rank")
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"split_method": method})})
+
+
 def as_started(recipe: Recipe) -> Recipe:
-    """With the hub commit that the run in its output folder began on, unless it names a revision itself."""
+    """With the split and the hub commit that the run in its output folder began on, unless it names them itself."""
+    recipe = with_its_split(recipe)
     folder = RunFolder(recipe.output)
     if recipe.model.revision or not folder.record() or not storage.exists(file := folder.path("recipe.yaml")):
         return recipe

@@ -9,6 +9,7 @@ from raytune_vlm.jobs.prepare.features import training_visits, with_features
 from raytune_vlm.jobs.prepare.splits import read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import check_trials, checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.jobs.run.saved import with_its_split
 from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
 from raytune_vlm.reporting.summary import sample_lines, sentences
 from raytune_vlm.reporting.terminal import quiet
@@ -30,6 +31,7 @@ def prepare(recipe: RecipeLike, overrides: Iterable[str] = ()) -> dict[str, Any]
 
 def _prepare(recipe: Recipe, features: bool) -> dict[str, Any]:
     folder, metric = RunFolder(recipe.output), None
+    recipe = with_its_split(recipe) if recipe.data.validation_share else recipe
     with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
         if recipe.tune.space and (recipe.data.validation or recipe.data.validation_share):
             recipe.direction(metric := recipe.tune.metric, "tune.metric")

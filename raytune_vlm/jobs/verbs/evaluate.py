@@ -15,12 +15,20 @@ from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import finite
 
 
-def _differences(folder: RunFolder, recipe: Recipe, splits: Splits, model_key: str | None) -> Iterator[str]:
-    """`validation_share` is drawn among the usable records, so an override that changes those draws it anew."""
-    then, now = (folder.result() or {}).get("records"), splits.counts()
-    drawn = recipe.data.validation_share and now["validation"]
-    if then and drawn and any(then[split] != now[split] for split in ("train", "validation")):
+def _differences(
+    folder: RunFolder, recipe: Recipe, splits: Splits, model_key: str | None, split: str = "validation"
+) -> Iterator[str]:
+    """What sets these scores apart from the run's own, by the fingerprints that it began with."""
+    best = (folder.result() or {}).get("best")
+    began = (RunFolder(folder.path("trials", best["id"])) if best else folder).record() or {"inputs": {}}
+    then, now = (
+        {value for key, value in inputs.items() if key.startswith(f"data.{split}.")}
+        for inputs in (began["inputs"], splits.fingerprints())
+    )
+    if split == "validation" and recipe.data.validation_share and then != now:
         yield "other samples are held out now than in the run, so the model may have trained on some of them."
+    elif then and then != now:
+        yield f"the {split} samples are not those that the run began with, so the scores are not comparable to its own."
     if model_key and model_key != (folder.record() or {})["inputs"]["model"]:
         yield "the model under this checkpoint is not the one that the run began with; see model.name and revision."
 
@@ -42,7 +50,7 @@ def evaluate(
     with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
         task, splits = read_split(recipe, split, True, runtime, terminal)
         if folder := run_folder(run):
-            for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None):
+            for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None, split):
                 terminal(WarningEvent(text))
             reference = reference_of(folder, step, overrides) if task.objectives[-1].needs_reference else None
         tally = judge_split(recipe, task, splits, split, runtime, terminal, checkpoint, reference)

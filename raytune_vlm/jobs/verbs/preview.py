@@ -16,6 +16,7 @@ from raytune_vlm.jobs.prepare.estimates import summarise
 from raytune_vlm.jobs.prepare.splits import read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
+from raytune_vlm.jobs.run.saved import with_its_split
 from raytune_vlm.jobs.verbs.check import FEW_UNITS
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
 from raytune_vlm.reporting.charts import Chart, histogram
@@ -79,6 +80,7 @@ def preview(
     if output and not str(output).lower().partition("?")[0].endswith((".html", ".htm")):
         raise UserError(f"--output: {output} must be the name of an .html file")
     loaded = load_recipe(recipe, overrides)
+    loaded = with_its_split(loaded) if loaded.data.validation_share else loaded
     page = absolute(output) if output else storage.join(loaded.output, "preview.html")
     events: list[Event] = []
     with quiet() as (terminal, _), Runtime(loaded.scale) as runtime:

@@ -7,10 +7,8 @@ import pytest
 from pytest import approx
 
 import raytune_vlm
-from raytune_vlm.jobs.verbs.evaluate import _differences
 from raytune_vlm.models.footprint import FILL
-from raytune_vlm.training.folder import RunFolder
-from tests.harness import fit, ready_for
+from tests.harness import fit
 
 
 def size_of(folder, pattern):
@@ -59,14 +57,6 @@ def test_an_image_in_training_and_validation_is_warned_of_under_any_name(recipe,
     assert found["overlap"]["validation"] == 2 and "2 of 3 validation samples share" in capfd.readouterr().out
     held = raytune_vlm.check(recipe, ["data.validation=[]", "data.validation_share=0.3"])
     assert held["records"]["validation"] and not held["overlap"]["validation"]
-
-
-def test_evaluating_on_a_split_that_was_drawn_anew_is_warned_of(recipe, tmp_path):
-    share, folder = ["data.validation=[]", "data.validation_share=0.3"], RunFolder(str(tmp_path))
-    folder.write_result({"records": (same := ready_for(recipe, *share)).counts()})
-    assert not list(_differences(folder, same.recipe, same.splits, None))
-    fewer = ready_for(recipe, *share, "chat.max_length=60", "chat.overlong=reject", "data.max_rejected=1")
-    assert fewer.rejects and "may have trained on" in next(_differences(folder, fewer.recipe, fewer.splits, None))
 
 
 @pytest.mark.parametrize(("device", "answers"), [("cpu", 7), ("gpu", 1 / FILL)])

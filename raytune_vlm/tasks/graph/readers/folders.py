@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import lzma
 import re
 import tempfile
 import zipfile
@@ -12,6 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from raytune_vlm import storage
+from raytune_vlm.data import compression
+from raytune_vlm.data.changes import changed
 from raytune_vlm.errors import UserError
 from raytune_vlm.tasks.graph.graph import LIMIT
 
@@ -24,14 +27,29 @@ def _find(folder: str, pattern: str) -> Files:
     return {name.lower(): storage.join(folder, name) for name in names}
 
 
-def digests(path: str, pattern: str) -> dict[str, str]:
-    """Of the files whose path matches. Anything else in the folder, such as a run, does not count."""
+def _files(path: str, pattern: str) -> Files:
     if not storage.exists(path):
         raise UserError(f"no data at {path}: expected a folder or a zip archive")
-    files = _find(path, pattern) if storage.is_folder(path) else {"": path}
+    return _find(path, pattern) if storage.is_folder(path) else {"": path}
+
+
+def digests(path: str, pattern: str) -> dict[str, str]:
+    """Of the files whose path matches. Anything else in the folder, such as a run, does not count."""
+    files = _files(path, pattern)
     for file in files.values():
-        _refuse_large(file, storage.info(file).size)
+        if (size := storage.info(file).size) is None:
+            raise UserError(f"{file} is a link to a file that is missing")
+        _refuse_large(file, size)
     return {name: storage.digest(file) for name, file in files.items()}
+
+
+@contextmanager
+def unchanged(path: str, pattern: str, expected: dict[str, str]) -> Iterator[None]:
+    """The digests tell of a change before the block, and the stamps of one that was undone within it."""
+    stamps = storage.stamps(files := list(_files(path, pattern).values()))
+    yield
+    if digests(path, pattern) != expected or storage.stamps(files) != stamps:
+        raise changed(path)
 
 
 def _refuse_large(file: str, size: int) -> None:
@@ -50,7 +68,10 @@ def opened(path: str, pattern: str) -> Iterator[Files]:
                 members = [one for one in archive.infolist() if re.search(pattern, one.filename.lower())]
                 _refuse_large(path, sum(one.file_size for one in members))
                 archive.extractall(folder, members)
-        except (zipfile.BadZipFile, zlib.error, OSError):
+        except RuntimeError as error:  # it is encrypted, or packed by a method that Python lacks
+            reason = re.sub(r"<ZipInfo filename=('.*?') .*>", r"\1", str(error))
+            raise UserError(f"{path} cannot be unpacked here ({reason}); unpack it, and give the folder") from None
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, EOFError, ValueError):
             raise UserError(f"{path} is not a readable zip archive; this format is a folder, or a zip of one") from None
         try:
             yield _find(folder, pattern)
@@ -65,14 +86,22 @@ def one_file(files: Files, pattern: str) -> str | None:
     return found[0] if found else None
 
 
+def _unpacked(file: str) -> bytes:
+    """A packed file is measured first, so that one over the limit is never held."""
+    if not storage.name(file).lower().endswith(".gz"):
+        return storage.read(file)
+    with storage.open_file(file) as raw, gzip.open(raw) as stream:
+        _refuse_large(file, size := compression.skip(stream, FILE_LIMIT + 1))
+        stream.seek(0)
+        return stream.read(size)
+
+
 def read_cells(file: str, keep_blank: bool = False, text: bool = False) -> np.ndarray:
     """[lines, columns] of a file without a header: int64, float64 with NaN for a blank, or the cells as `text`."""
     import pandas
 
     try:
-        with storage.open_file(file) as raw:
-            content = gzip.open(raw).read(FILE_LIMIT + 1) if storage.name(file).lower().endswith(".gz") else raw.read()  # noqa: SIM115
-        _refuse_large(file, len(content))
+        content = _unpacked(file)
         content = content if text else content.replace("\N{MINUS SIGN}".encode(), b"-")
         first = re.search(r"[^\s,;][^\r\n]*", head := content[: 1 << 22].decode("utf-8-sig", "ignore"))
         if first is None:

@@ -67,10 +67,11 @@ def _parse_folder(source: GraphSource, options: GraphOptions, cache: str) -> str
         options.model_dump(include=_PARSED),
     )
     directed = source.format == "ogb" and ogb_sets.is_directed(source)
-    key = fingerprint(_PARSER_VERSION, folders.digests(source.path, pattern), settings, directed)
+    digests = folders.digests(source.path, pattern)
+    key = fingerprint(_PARSER_VERSION, digests, settings, directed)
 
     def parse() -> Stored:
-        with folders.opened(source.path, pattern) as files:
+        with folders.unchanged(source.path, pattern, digests), folders.opened(source.path, pattern) as files:
             try:
                 return BY_FOLDER[source.format](files, source, options)
             except RecordError as error:  # the one graph is no record that could be left out

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from raytune_vlm import storage
+from raytune_vlm.data.changes import changed
 from raytune_vlm.data.tables import UNIT_RECORDS, field_name
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import fingerprint
@@ -53,7 +54,7 @@ def _fetch(source: GraphSource, bounds: tuple[Any, Any], first: int, digest: str
     with _rows(source, bounds) as (_, rows):
         chunk = list(rows)
     if fingerprint(repr(chunk)) != digest:
-        raise UserError(f"{source.table} changed while it was being read; run the command again")
+        raise changed(str(source.table))
     return enumerate(chunk, first)
 
 
