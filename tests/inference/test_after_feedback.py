@@ -8,6 +8,7 @@ import raytune_vlm
 from raytune_vlm.inference import Prompt
 from tests import tiny
 from tests.harness import reported
+from tests.inference.served import asking, serving
 
 TABLE = {"format": "table", "box": "xyxy", "units": "pixels"}
 BOX = {"box": [2, 2, 20, 20]}
@@ -43,7 +44,10 @@ def test_a_run_on_feedback_reports_answers_and_exports(model, home, tmp_path, ca
     assert [one["target"] is None for one in scored] == [False, objective == "kto"]
     assert ('<h4 class="rejected">' in (tmp_path / "run/report.html").read_text()) == (objective == "dpo")
     inputs = [Prompt("what is", [image]), asked, asked | answers[1]]
-    found = raytune_vlm.load_predictor(tmp_path / "run").predict(inputs)
+    found = (predictor := raytune_vlm.load_predictor(tmp_path / "run")).predict(inputs)
     assert [one.line["prediction"] for one in found] == [scored[0]["prediction"]] * 3
+    with serving({"run": predictor}) as client:
+        reply = client.chat.completions.create(model="run", messages=asking("what is", image), max_tokens=3)
+    assert reply.choices[0].message.content == scored[0]["prediction"]
     raytune_vlm.export(tmp_path / "run", tmp_path / "out", merge=True)
     assert (tmp_path / "out/config.json").exists()
