@@ -3,10 +3,13 @@
 import re
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import psutil
 
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.inference.server import access
@@ -60,6 +63,21 @@ def _deploy(runtime: Runtime, recipes: Mapping[str, Recipe], digest: str | None,
         raise RunError(f"the server did not start: {text.strip().splitlines()[-1]}") from None
 
 
+def _runs(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _drain(daemons: Sequence[psutil.Process]) -> None:
+    """A SIGTERM to the whole process group ends a private Ray too, and then no answer to the deletion would come."""
+    from ray import serve
+
+    (deleting := threading.Thread(target=serve.delete, args=[_APPLICATION], daemon=True)).start()
+    while deleting.is_alive() and all(map(_runs, daemons)):
+        deleting.join(0.2)
+
+
 def _serve(
     runtime: Runtime, recipes: Mapping[str, Recipe], digest: str | None, host: str, port: int, terminal: Terminal
 ) -> None:
@@ -75,6 +93,7 @@ def _serve(
         raise UserError(f"--replicas: each takes a GPU, and this machine has {room}")
     serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
     held = _deploy(runtime, recipes, digest, replicas).weight_bytes.remote().result()
+    daemons = list(filter(_runs, psutil.Process().children()))
     with suppress(KeyboardInterrupt):
         terminal.say(f"The weights take {held / 2**20:,.0f} MiB{' in each replica' * (replicas > 1)}.")
         address = f"[{host}]" if ":" in host else host
@@ -82,7 +101,7 @@ def _serve(
         while True:
             time.sleep(1)
     terminal.say(f"Stopping. Open requests get {DRAIN_SECONDS} s to finish; a second signal drops them.")
-    serve.delete(_APPLICATION)
+    _drain(daemons)
 
 
 def serve(
