@@ -64,6 +64,7 @@ class Draft:
         self.constraint: Constraint | None = None
         self.banned: Sequence[int] = ()  # tokens that it may not take
         self.generator: Any = None  # of its random draws, on the model's device
+        self.streams = bool(on_token)  # if not, only its last delta has text, which saves decoding at every token
         self._on_token, self._streamed = on_token, ""
 
     def begin(self, detokeniser: Detokeniser, prompt_tokens: int, max_new_tokens: int, room: int | None = None) -> None:
@@ -78,7 +79,7 @@ class Draft:
         self.ids.append(token)
         reader, stops = self._detokeniser, self.params.stop
         ends = token in reader.stop_ids
-        written = reader.written(self.ids) if (stops or self._on_token) and not ends else ""
+        written = reader.written(self.ids) if (stops or self.streams) and not ends else ""
         if found := [at for at in map(written.find, stops) if at >= 0]:
             self._finish(reader.marks.readable(written[: min(found)]), "stop")
         elif ends:
@@ -89,7 +90,7 @@ class Draft:
             self.constraint.add(token)
         if self._on_token:
             done = self.completion
-            new = self._unstreamed(done.text if done else self._certain(written))
+            new = self._unstreamed(done.text if done else self._certain(written) if self.streams else "")
             self._on_token(Delta(self.sample, token, new, done.finish_reason if done else None))
 
     def cut_short(self) -> None:

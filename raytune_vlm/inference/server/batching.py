@@ -72,12 +72,14 @@ class Job:
             draft, task = drafts[delta.sample], self.predictor.task
             if self.closed:
                 draft.cut_short()
-            elif (done := draft.completion) or (self.streams and delta.text):
+            elif (done := draft.completion) or delta.text:
                 parsed = task.parsed({**task.reference(item.sample.row), "prediction": done.text}) if done else {}
                 self.heard = True
                 self.tell(Written(delta.sample, delta.text, done, parsed))
 
         drafts = drafts_of(self.sampling, item.key, on_token)
+        for draft in drafts:
+            draft.streams = self.streams
         return drafts
 
 
