@@ -10,9 +10,12 @@ from typing import Any
 from benchmarks.measure import describe_machine, report, run, worker_memory
 from raytune_vlm.tasks.registry import TASKS
 
+DEMOS = {name: ["--task", name] for name in TASKS} | {"sweep": ["--sweep"]}
+DEMOS |= {name: ["--objective", name] for name in ("dpo", "grpo")}
+
 
 def measure(name: str, folder: Path) -> dict[str, Any]:
-    choice, cache = ["--sweep"] if name == "sweep" else ["--task", name], f"data.cache={folder / 'cache'}"
+    choice, cache = DEMOS[name], f"data.cache={folder / 'cache'}"
     measured = run([sys.executable, "-m", "raytune_vlm", "demo", *choice, "--output", folder, cache])
     print(measured.output, file=sys.stderr)
     result = json.loads((folder / "run/result.json").read_text())
@@ -23,7 +26,7 @@ def measure(name: str, folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--demos", nargs="+", choices=[*TASKS, "sweep"], default=[*TASKS, "sweep"])
+    parser.add_argument("--demos", nargs="+", choices=DEMOS, default=list(DEMOS))
     parser.add_argument("--keep", type=Path, help="a new folder that keeps the runs; default: a temporary one")
     arguments = parser.parse_args()
     describe_machine()

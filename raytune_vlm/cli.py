@@ -40,9 +40,10 @@ def demo(
     output: Annotated[str | None, typer.Option(help="Folder for data, recipe and run. Default: in runs/.")] = None,
     task: Annotated[str | None, typer.Option(help="chat (the default), gui, document or graph.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Try four learning rates; by default on graph.")] = False,
+    objective: Annotated[str, typer.Option(help="sft, dpo (on chat) or grpo (on gui).")] = "sft",
 ) -> None:
     """Make a small data set, train a model on it, and show before and after."""
-    _exit_unless_finished(api.demo(output, overrides or (), task=task, sweep=sweep))
+    _exit_unless_finished(api.demo(output, overrides or (), task=task, sweep=sweep, objective=objective))
 
 
 @app.command()

@@ -249,6 +249,7 @@ class Task(TaskReader, TaskBuilder, TaskEncoder, TaskPresenter, FormerTaskNames)
     Source: ClassVar[type[Source]] = Source
     Model: ClassVar[type[ModelSettings]] = ModelSettings
     Lora: ClassVar[type[LoraSettings]] = LoraSettings
+    objective_demos: ClassVar[Mapping[str, Callable[[Path], str]]] = {}  # as `write_demo`, for objectives but `sft`
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: Any) -> None:
         self.model, self.lora, self.fast, self.options = model, lora, fast, options

@@ -7,6 +7,7 @@ import pytest
 from raytune_vlm.jobs.sweep.trials import Sweep
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.chat.demo import write_screens
+from raytune_vlm.tasks.gui import demo as gui_demo
 from tests import tiny
 from tests.harness import ROOT, fit
 from tests.tasks.chat.test_formats import REVIEW
@@ -36,6 +37,24 @@ def test_visual_chat(shipped, tmp_path):
     run = fit(shipped("visual-chat", "smolvlm").to_dict())
     assert run.curve("samples") == [16] * 3 and len(run.predictions()) == 4
     assert run.result["after"]["loss"] < run.result["before"]["loss"]
+
+
+def test_preference_tuning(shipped, tmp_path):
+    (tmp_path / "data/images").mkdir(parents=True)
+    with open(tmp_path / "data/pairs.jsonl", "w") as file:
+        for n in range(10):
+            tiny.picture(tmp_path / f"data/images/{n}.png", n)
+            print(json.dumps({"image": f"{n}.png", "prompt": "what", "chosen": "red", "rejected": "blue"}), file=file)
+    run = fit(shipped("preference-tuning", "smolvlm").to_dict())
+    assert (run.result["before"]["reward_accuracy"], run.result["after"]["reward_accuracy"]) == (0, 1)
+
+
+def test_gui_reinforcement(shipped, tmp_path):
+    screens = gui_demo.write_screens(tmp_path / "data/ShowUI-desktop", "hf_train", 1)
+    changes = ["model.processor={max_pixels: 9408, min_pixels: 3136}", "train.phases.1.max_steps=1"]
+    changes += [f"data.validation=[{{path: {screens}, format: showui}}]", "train.phases.1.objective.max_new_tokens=2"]
+    run = fit(shipped("gui-reinforcement", "qwen2vl", *changes).to_dict())
+    assert [line["step"] for line in run.lines("reward")] == [2] and "click_accuracy" in run.result["after"]
 
 
 FAMILIES = {"qwen3-vl": "qwen3vl", "internvl": "tiny_towers.internvl", "gemma3": "tiny_decoders.gemma3"}
@@ -88,7 +107,7 @@ def test_every_recipe_is_run_by_some_test():
     def cases(test):
         return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
 
-    run = {"visual-chat", "paper-reviews", "receipts", "sweep", *FAMILIES}
+    run = {"visual-chat", "paper-reviews", "preference-tuning", "receipts", "sweep", "gui-reinforcement", *FAMILIES}
     run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
     for task, tests in (("gui", test_gui_training), ("document", test_document)):
         run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}

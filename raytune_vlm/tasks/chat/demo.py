@@ -17,12 +17,22 @@ model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   processor: {do_image_splitting: false}
 lora: {rank: 8, alpha: 16}
+output: run
+"""
+_SUPERVISED = """\
 data:
   train: [{path: data/train.json, format: llava, images: data/images}]
   validation: [{path: data/validation.json, format: llava, images: data/images}]
 train: {epochs: 2, global_batch_size: 8, lr: 1e-3}
 eval: {max_new_tokens: 12}
-output: run
+"""
+_PREFERENCE = """\
+objective: {name: dpo, beta: 0.1, sft_weight: 1} # DPO only ranks two answers; sft_weight teaches writing the better
+data:
+  train: [{path: data/train-pairs.json, format: preference, images: data/images}]
+  validation: [{path: data/validation-pairs.json, format: preference, images: data/images}]
+train: {epochs: 1, global_batch_size: 4, lr: 1e-3}
+eval: {max_new_tokens: 12}
 """
 
 
@@ -68,4 +78,22 @@ def write_screens(folder: Path, name: str, count: int) -> None:
 def write_demo(folder: Path) -> str:
     write_screens(folder / "data", "train", 40)
     write_screens(folder / "data", "validation", 12)
-    return _RECIPE
+    return _RECIPE + _SUPERVISED
+
+
+def _write_pairs(folder: Path, name: str) -> None:
+    """The rejected answer is another screen's answer to that question, so that only the image tells the two apart."""
+    records, rng = json.loads((folder / f"{name}.json").read_text()), random.Random(name)
+    asked = [(one, *(turn["value"] for turn in one["conversations"])) for one in records]
+    pairs = []
+    for one, prompt, chosen in asked:
+        rejected = rng.choice([answer for _, question, answer in asked if question == prompt and answer != chosen])
+        pairs.append({"id": one["id"], "image": one["image"], "prompt": prompt, "chosen": chosen, "rejected": rejected})
+    (folder / f"{name}-pairs.json").write_text(json.dumps(pairs, indent=1))
+
+
+def write_dpo_demo(folder: Path) -> str:
+    write_demo(folder)
+    for name in ("train", "validation"):
+        _write_pairs(folder / "data", name)
+    return _RECIPE + _PREFERENCE

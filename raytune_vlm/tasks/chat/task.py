@@ -39,6 +39,7 @@ class ChatTask(LanguageTask):
     name = "chat"
     Options = ChatOptions
     Source = ChatSource
+    objective_demos = {"dpo": demo.write_dpo_demo}
     schema = tokens.SCHEMA.append(pa.field("scores_calls", pa.bool_()))
     metrics: Mapping[str, Direction] = {
         "exact_match": "max",

@@ -26,9 +26,22 @@ data:
 gui:
   image_position: first
   prompts: {locate: ["Give [x, y] of this button:"], point: ""}
+output: run
+"""
+_SUPERVISED = """\
 train: {epochs: 1, global_batch_size: 4, lr: 7e-4}
 eval: {max_new_tokens: 14, every: 1000} # only before and after
-output: run
+"""
+_REINFORCED = """\
+train:
+  global_batch_size: 4
+  schedule: constant
+  phases:
+    - {max_steps: 22, lr: 7e-4} # enough to write a point, and to hit now and then
+    - max_steps: 24
+      lr: 2e-4
+      objective: {name: grpo, rewards: [click], rollouts: 8, max_new_tokens: 14}
+eval: {max_new_tokens: 14} # scored before, and after each phase
 """
 
 Box = tuple[int, int, int, int]
@@ -89,9 +102,22 @@ def write_screens(folder: Path, name: str, count: int, buttons: Arrangement = sc
     return metadata
 
 
-def write_demo(folder: Path) -> str:
-    orders = list(itertools.permutations(range(len(_COLOURS)), 4))
+def write_quarters(folder: Path) -> list[tuple[int, ...]]:
+    """The demos' screens. No order of buttons is in both sets; returns the orders that are in neither."""
+    orders, used = list(itertools.permutations(range(len(_COLOURS)), 4)), set()
     random.Random(0).shuffle(orders)
-    for name, count, own in (("train", 68, orders[60:]), ("validation", 12, orders[:60])):  # no order is in both
-        write_screens(folder / "data", name, count, functools.partial(quartered, own), type_size=44)
-    return _RECIPE
+    for name, count, own in (("train", 68, orders[60:]), ("validation", 12, orders[:60])):
+        file = write_screens(folder, name, count, functools.partial(quartered, own), type_size=44)
+        for screen in json.loads(file.read_text()):
+            used.add(tuple(LABELS.index(one["instruction"]) for one in screen["element"]))
+    return [order for order in orders if order not in used]
+
+
+def write_demo(folder: Path) -> str:
+    write_quarters(folder / "data")
+    return _RECIPE + _SUPERVISED
+
+
+def write_grpo_demo(folder: Path) -> str:
+    write_quarters(folder / "data")
+    return _RECIPE + _REINFORCED

@@ -42,6 +42,7 @@ class GuiTask(LanguageTask):
     one_image = True
     question_fields = ("history",)
     metrics: Mapping[str, Direction] = scores.METRICS
+    objective_demos = {"grpo": demo.write_grpo_demo}
     options: GuiOptions
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: GuiOptions) -> None:
