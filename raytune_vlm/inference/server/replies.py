@@ -51,7 +51,7 @@ class Reply:
             return message, "tool_calls" if reason == "stop" else reason
         return message | last.parsed, reason
 
-    def _certain(self, text: str) -> dict[str, str]:
+    def _certain(self, text: str) -> dict[str, Any]:
         """What no later token can move into a thought or a call."""
         if not self._chats:
             return {"content": text}
@@ -90,7 +90,6 @@ class Reply:
         for index in () if self._texts else range(self._request.n):  # OpenAI's client needs them to begin in order
             yield chunk({"role": "assistant", "content": ""}, index=index)
         self._texts[at] = self._texts.get(at, "") + more.text
-        message: dict[str, Any]
         message, reason = self._message(more) if more.completion else (self._certain(self._texts[at]), None)
         if delta := self._unsent(at, message):
             yield chunk(delta)
