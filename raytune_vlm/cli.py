@@ -207,6 +207,6 @@ def kuberay(
 def main() -> None:
     try:
         app()
-    except (UserError, RunError) as error:
+    except (UserError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

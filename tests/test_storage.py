@@ -115,6 +115,11 @@ def test_globs(root, monkeypatch):
         assert found == {pattern: [join(root, name) for name in names] for pattern, names in GLOBS.items()}
 
 
+def test_a_folder_that_exists_is_no_pattern(root):
+    uris = put(root, ["exp[1]/a.jsonl", "exp1/b.jsonl"])
+    assert [storage.glob(join(root, folder, "*.jsonl")) for folder in ("exp[1]", "exp[12]")] == [uris[:1], uris[1:]]
+
+
 def test_listings_and_folder_copies_leave_out_hidden_files(root, tmp_path):
     put(root, TREE)
     shown = sorted(name for name in TREE if "/." not in f"/{name}")
@@ -311,4 +316,4 @@ def test_only_the_unit_that_a_change_touches_is_read_again(recipe, root, monkeyp
         change()
         again.clear()
         assert [ready_for(recipe).counts()["train"] for _ in range(2)] == [samples] * 2 and again == units
-    assert len(storage.glob(join(root, "cache/*/manifests/index-v1-*"))) == 2
+    assert len(storage.glob(join(root, "cache/*/manifests/index-v2-*"))) == 2

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,13 +11,11 @@ import pyarrow.parquet as pq
 
 from raytune_vlm import storage
 from raytune_vlm.data import compression
-from raytune_vlm.data.changes import Extract, Span, Window
+from raytune_vlm.data.changes import Blocks, Extract, Span, Verified
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.settings import fingerprint
 
 Piece = tuple[int, str, Callable[[str], Iterable[Any]]]  # its count of records, its digest, and what reads it of a file
 _PIECE_BYTES = 1 << 27
-_PADDING = 100  # what pyarrow reads beyond a column of an early parquet-mr
 
 
 @contextmanager
@@ -30,37 +27,22 @@ def _readable(file: str, kind: str) -> Iterator[None]:
 
 
 @functools.lru_cache(1)
-def _footer(file: str, footer: Extract) -> Any:
+def _footer(file: str, blocks: Blocks) -> Any:
     """Parsed once, not for each row group."""
-    return pq.read_metadata(pa.BufferReader(footer.read(file)))
-
-
-def _span(group: Any, size: int) -> Span:
-    columns = [group.column(at) for at in range(group.num_columns)]
-    starts = [min(one.data_page_offset, one.dictionary_page_offset or one.data_page_offset) for one in columns]
-    end = max((start + one.total_compressed_size for start, one in zip(starts, columns, strict=True)), default=0)
-    if not 0 <= (start := min(starts, default=0)) <= end <= size:
-        raise ValueError("its footer places a row group outside the file")
-    return start, min(end + _PADDING, size)
+    return pq.ParquetFile(Verified(file, blocks), pre_buffer=False).metadata
 
 
 def parquet_pieces(file: str, as_stored: bool) -> Iterator[Piece]:
-    with _readable(file, "Parquet"), compression.opened(file) as stream:
-        size = stream.seek(0, os.SEEK_END)
-        stream.seek(max(size - 8, 0))
-        length = int.from_bytes(last[:4], "little") if (last := stream.read(8)).endswith(b"PAR1") else 0
-        footer = Extract.of(stream, ((max(size - 8 - length, 0), size),))
-        metadata = _footer(file, footer)
-        for at, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
-            pages = Extract.of(stream, [_span(group, size)])
-            reader = functools.partial(_row_group, footer, pages, at, as_stored)
-            yield group.num_rows, fingerprint(footer.digest, pages.digest), reader
-
-
-def _row_group(footer: Extract, pages: Extract, group: int, as_stored: bool, file: str) -> Iterator[Any]:
     with _readable(file, "Parquet"):
-        window, metadata = Window(pages.read(file), pages.spans[0][0]), _footer(file, footer)
-        opened = pq.ParquetFile(window, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+        footer = _footer(file, blocks := Blocks.of(file))
+    for group in range(footer.num_row_groups):
+        yield footer.row_group(group).num_rows, blocks.digest, functools.partial(_row_group, blocks, group, as_stored)
+
+
+def _row_group(blocks: Blocks, group: int, as_stored: bool, file: str) -> Iterator[Any]:
+    with _readable(file, "Parquet"):
+        source, metadata = Verified(file, blocks), _footer(file, blocks)
+        opened = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
         batches = opened.iter_batches(64, row_groups=[group], use_threads=False)
         yield from _records(batches, opened.schema_arrow, as_stored)
 

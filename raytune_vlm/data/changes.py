@@ -1,10 +1,12 @@
 """Notices a file that changes while it is read, so that what it held is never stored under what it held before."""
 
+import functools
 import hashlib
 import io
 import lzma
+import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raytune_vlm import storage
@@ -40,15 +42,19 @@ class Extract:
         return cls(spans, digest.hexdigest())
 
     def read(self, file: str) -> bytes:
-        try:
-            content = b"".join(compression.read_range(file, *span) for span in _joined(self.spans))
-        except (OSError, EOFError, lzma.LZMAError, ValueError) as error:
-            if isinstance(error, FileNotFoundError) or storage.is_local(file):
-                raise UserError(f"{changed(file)} ({error})") from None
-            raise
+        content = b"".join(_read_range(file, *span) for span in _joined(self.spans))
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise changed(file)
         return content
+
+
+def _read_range(file: str, start: int, end: int) -> bytes:
+    try:
+        return compression.read_range(file, start, end)
+    except (OSError, EOFError, lzma.LZMAError, ValueError) as error:
+        if isinstance(error, FileNotFoundError) or storage.is_local(file):
+            raise UserError(f"{changed(file)} ({error})") from None
+        raise
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:
@@ -58,18 +64,58 @@ def _joined(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-class Window(io.BytesIO):
-    """Some bytes of a file, at the offsets that they have in it."""
+@dataclass(frozen=True)
+class Blocks:
+    """A checksum for each block of a file, for a library that chooses what to read of it."""
 
-    def __init__(self, content: bytes, start: int) -> None:
-        super().__init__(content)
-        self._start = start
+    digest: str
+    size: int
+    sums: Sequence[int] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, file: str) -> "Blocks":
+        digest, size, sums = hashlib.sha256(), 0, []
+        with storage.open_file(file) as stream:
+            while content := stream.read(16 * _BLOCK):
+                digest.update(content)
+                size += len(content)
+                sums += _sums(content)
+        return cls(digest.hexdigest(), size, sums)
+
+    def read(self, file: str, first: int, stop: int) -> bytes:
+        content = _read_range(file, first * _BLOCK, min(stop * _BLOCK, self.size))
+        if _sums(content) != self.sums[first:stop]:
+            raise changed(file)
+        return content
+
+
+def _sums(content: bytes) -> list[int]:
+    return [zlib.crc32(memoryview(content)[at : at + _BLOCK]) for at in range(0, len(content), _BLOCK)]
+
+
+_read_few = functools.lru_cache(4)(Blocks.read)  # small row groups share a block
+
+
+class Verified(io.RawIOBase):
+    """A file that gives the bytes that it had when its `Blocks` were taken, or an error."""
+
+    def __init__(self, file: str, blocks: Blocks) -> None:
+        self._file, self._blocks, self._at = file, blocks, 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return super().seek(offset - self._start * (whence == io.SEEK_SET), whence) + self._start
+        self._at = offset + (0, self._at, self._blocks.size)[whence]
+        return self._at
 
-    def tell(self) -> int:
-        return super().tell() + self._start
+    def read(self, size: int = -1) -> bytes:
+        start, end = self._at, self._blocks.size if size < 0 else min(self._at + size, self._blocks.size)
+        if not 0 <= start < end:
+            return b""
+        first, stop, self._at = start // _BLOCK, -(-end // _BLOCK), end
+        content = (_read_few if stop - first <= 2 else Blocks.read)(self._blocks, self._file, first, stop)
+        return content[start - first * _BLOCK : end - first * _BLOCK]
 
 
 class WatchedImages(ImageReader):

@@ -15,6 +15,7 @@ _ARCHIVES = (".arrow", ".tar")  # beside tables, these are more likely a cache a
 ENDINGS = f"one of {', '.join(_TABLES + _ARCHIVES)} (text and tars may add {', '.join(compression.CODECS)})"
 _NAMED_BY_RECORDS = (*IMAGE_SUFFIXES, ".pdf", ".hocr", ".mp4", ".mov", ".mkv", ".avi", ".webm")
 _NO_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|_success|thumbs\.db|.*\.(md|py|sh|ipynb|lock)|recipe.*\.ya?ml")
+_OF_A_CACHE = re.compile(r"(^|/)(shards|features|scores|splits|graphs|references)-v\d+/(.*[/-])?[0-9a-f]{32}\b")
 _BESIDE_ARROW = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-\w+\.arrow")
 
 
@@ -28,12 +29,17 @@ def is_image(file: str) -> bool:
 
 
 def files_at(path: str) -> dict[str, str]:
-    """Each file, with its path inside the folder if `path` is one."""
+    """Each file, with its path inside the folder if `path` is one. A cache or a run's folder in there is no data."""
     if path.startswith(HUB):
         raise UserError(f"{path}: this format reads a folder of its own; download the data set and give its `path`")
     if storage.is_folder(path):
-        return {storage.join(path, name): name for name in storage.listing(path, recursive=True)}
-    return dict.fromkeys([path] if storage.exists(path) else storage.glob(path), "")
+        names = dict.fromkeys(storage.listing(path, recursive=True))
+        folders = (name.removesuffix("run.json") for name in names if name.endswith("/run.json"))
+        runs = tuple(folder for folder in folders if f"{folder}recipe.yaml" in names)
+        return {storage.join(path, n): n for n in names if not n.startswith(runs) and not _OF_A_CACHE.search(n)}
+    if storage.exists(path):
+        return {path: ""}
+    return {file: "" for file in storage.glob(path) if not _OF_A_CACHE.search(file)}
 
 
 def data_files(files: Collection[str]) -> list[str]:

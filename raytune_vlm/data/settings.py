@@ -76,7 +76,7 @@ class DataSettings(Settings, Generic[SourceT]):
     """Chooses the held-out share. It is apart from `train.seed` so that seeds are compared on one split."""
     split_method: Annotated[Literal["hash", "rank"] | None, NO_RESULT] = None  # the sides are fingerprinted
     """`hash` draws each image's side alone. `rank` holds out the exact share, but an edit may then move any record.
-    Default: that of the run in `output`, or else `hash`."""
+    Default: that of the run in `output` or in `model.init_from`, or else `hash`."""
     max_rejected: Annotated[float, NO_RESULT] = Field(0.01, ge=0, le=1)
     """Share of a source's records that may be unusable before the job stops."""
     resume_if_changed: Annotated[bool, NO_RESULT] = False

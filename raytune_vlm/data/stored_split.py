@@ -9,8 +9,9 @@ from raytune_vlm import storage
 from raytune_vlm.data.shards import SampleSet, Shard
 from raytune_vlm.data.split import hold_out
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.storage import checksums
 
-VERSION = 1  # raise it too if `hold_out` would ever choose differently
+VERSION = 2  # raise it too if `hold_out` would ever choose differently
 _CHANGED = ("count", "tokens", "shortest", "longest")
 
 
@@ -20,10 +21,10 @@ def stored_hold_out(
     """What `hold_out` returns."""
     names = [[storage.name(shard.uri) for shard in one.shards] for one in sets]  # a shard is named by its content
     uri = storage.join(cache, f"splits-v{VERSION}", f"{fingerprint(names, share, seed, method)}.json")
-    if (sides := storage.read_json(uri)) is None:
+    if (sides := (checksums.read_json(uri) or {}).get("sides")) is None:
         sides = [[list(map(_entry, one.shards)) for one in side] for side in hold_out(sets, share, seed, method)]
         with suppress(OSError):  # a cache that is only read still serves
-            storage.write_json(uri, sides)
+            checksums.write_json(uri, {"sides": sides})
     whole = {storage.name(shard.uri): shard for one in sets for shard in one.shards}
 
     def part(entry: dict[str, Any]) -> Shard:

@@ -1,7 +1,7 @@
 """Cuts files of records into units that can be read apart from each other.
 
-A unit's bounds follow from the file alone, so shards are the same on every machine. Only JSON and CSV units hold
-their records. The others hold an address, which keeps the driver's memory flat.
+A unit's bounds follow from the file alone, so shards are the same on every machine. Only those of CSV and of small or
+wrapped JSON hold their records. The others hold an address, which keeps the driver's memory flat.
 """
 
 import csv
@@ -10,12 +10,14 @@ import hashlib
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from raytune_vlm import storage
-from raytune_vlm.data import arrow, compression, json_layouts, listing, webdataset
+from raytune_vlm.data import arrow, compression, json_arrays, json_layouts, listing, webdataset
 from raytune_vlm.data.changes import Extract
 from raytune_vlm.errors import EmptyRecord, RecordError, UserError
 from raytune_vlm.settings import fingerprint
@@ -23,6 +25,7 @@ from raytune_vlm.settings import fingerprint
 UNIT_RECORDS = 1024
 WHOLE_FILE_LIMIT = 1 << 30
 LINE_LIMIT = 1 << 28
+_SMALL_JSON = 1 << 22  # a list of up to this size is parsed once, by the driver
 _BLANK = b"\xef\xbb\xbf \t\r\n"
 
 
@@ -110,8 +113,7 @@ def units(file: str, columns: Sequence[Sequence[str]], as_stored: bool = True) -
             return inline_units(file, _csv_rows(file, columns))
         case ".json":
             return _json_units(file, functools.partial(_among, _spellings(columns)), as_stored)
-    whole = _one_table(file, functools.partial(_among, _spellings(columns)))
-    return _line_units(file) if whole is None else inline_units(file, enumerate(whole, 1))
+    return _jsonl_units(file, functools.partial(_among, _spellings(columns)))
 
 
 def inline_units(file: str, rows: Iterator[tuple[int, Any]]) -> Iterator[Unit]:
@@ -141,7 +143,7 @@ def _piece_units(file: str, pieces: Iterable[arrow.Piece]) -> Iterator[Unit]:
 
 def read_text(file: str) -> str:
     if storage.info(file).size > WHOLE_FILE_LIMIT:
-        raise UserError(f"{file} is over 1 GiB, the limit for JSON and CSV; save it as JSONL or Parquet")
+        raise UserError(f"{file} is over 1 GiB, the limit for CSV and for a JSON object; save it as JSONL or Parquet")
     try:
         with compression.opened(file) as opened:
             return opened.read().decode("utf-8-sig")
@@ -149,21 +151,20 @@ def read_text(file: str) -> str:
         raise UserError(f"{file} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
 
 
-def _one_table(file: str, columns: json_layouts.Columns) -> list[Any] | None:
-    """The records of a file that is named JSONL but holds one table, as `json.dump` and pandas leave it."""
-    if storage.info(file).size > WHOLE_FILE_LIMIT:
-        return None
+def _jsonl_units(file: str, columns: json_layouts.Columns) -> Iterator[Unit]:
+    """A file that is named JSONL may hold one table, as `json.dump` and pandas leave it."""
     with compression.opened(file) as opened:
-        content = opened.readline(LINE_LIMIT) + (more := opened.read(64))
-        if more.strip() and not content.lstrip(_BLANK).startswith(b"["):
-            return None
-        try:
-            value = json.loads(content + opened.read())
-        except (ValueError, RecursionError):
-            return None
-    if isinstance(value, dict):
-        return json_layouts.frame(file, value, columns, by_numbers=False) if columns(value) else None
-    return value if isinstance(value, list) and all(isinstance(record, dict) for record in value) else None
+        if (start := opened.peek().lstrip(_BLANK)).startswith(b"["):
+            with suppress(UserError):
+                if (array := json_arrays.cut(file, opened, UNIT_RECORDS)).kinds <= {dict}:
+                    return _piece_units(file, array.pieces)
+        elif start and storage.info(file).size <= WHOLE_FILE_LIMIT:
+            line = opened.readline(LINE_LIMIT)
+            value = None if opened.read(64).strip() or opened.read().strip() else _parse_line(line)
+            is_table = isinstance(value, dict) and columns(value)
+            if is_table and (rows := json_layouts.frame(file, value, columns, by_numbers=False)) is not None:
+                return inline_units(file, enumerate(rows, 1))
+    return _line_units(file)
 
 
 def _parse_line(line: bytes) -> Any:
@@ -193,6 +194,13 @@ def _line_units(file: str) -> Iterator[Unit]:
 
 
 def _json_units(file: str, columns: json_layouts.Columns, as_stored: bool) -> Iterator[Unit]:
+    nameless = UserError(f"{file} holds rows without the names of their fields; {json_layouts.ADVICE}")
+    if storage.info(file).size > (0 if compression.codec(file) else _SMALL_JSON):
+        with compression.opened(file) as opened:
+            if opened.peek().lstrip(_BLANK).startswith(b"["):
+                if (array := json_arrays.cut(file, opened, UNIT_RECORDS)).kinds == {list} and not as_stored:
+                    raise nameless
+                return _piece_units(file, array.pieces)
     try:
         value = json.loads(read_text(file))
     except json.JSONDecodeError as error:
@@ -210,25 +218,27 @@ def _json_units(file: str, columns: json_layouts.Columns, as_stored: bool) -> It
     if not isinstance(value, list):
         raise UserError(f"{file} holds a single value; expected a list of records")
     if not as_stored and value and all(isinstance(row, list) for row in value):
-        raise UserError(f"{file} holds rows without the names of their fields; {json_layouts.ADVICE}")
+        raise nameless
     return itertools.chain(inline_units(file, enumerate(value, 1)), [notice(file, left)] if left else [])
 
 
 def _csv_rows(file: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[int, Any]]:
-    text = read_text(file)
+    content = read_text(file).encode()  # as text, one emoji would make each character take four bytes
     csv.field_size_limit(LINE_LIMIT)
     spellings = _spellings(columns)
-    for separator in sorted(",;\t|", key=text.lstrip().partition("\n")[0].count, reverse=True):
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        for cells in itertools.islice(reader, 20):
+    first = found[0] if (found := re.search(rb"\S.*", content)) else b""
+
+    def rows(separator: str, strict: bool = False) -> Any:
+        lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+    for separator in sorted(",;\t|", key=lambda mark: first.count(mark.encode()), reverse=True):
+        for cells in itertools.islice(rows(separator), 20):
             header = [field_name(cell) for cell in cells]
             if any(header) and all(names.intersection(header) for names in spellings):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise UserError(f"{file}: the column '{twice[0]}' appears twice")
-                reader = csv.reader(
-                    io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
-                )
-                return _csv_records(file, reader, header)
+                return _csv_records(file, rows(separator, strict=True), header)
     wanted = ", ".join(names[0] for names in columns)
     raise UserError(f"{file}: none of the first 20 rows is a header with the columns {wanted}; `fields` renames them")
 

@@ -43,6 +43,9 @@ def _on_disk(path: Path, file: Any) -> None:
             out.flush()
             os.fsync(out.fileno())
         draft.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # a full disk names no file, and the draft's name says nothing
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -4,16 +4,16 @@ An index is a copy of the manifests of consecutive units. Its entries are checke
 one that is out of date costs only time.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from raytune_vlm import storage
 from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks.reading import Entry, Manifest, Reading, collect, still_true
+from raytune_vlm.storage import checksums
+from raytune_vlm.tasks.reading import Entry, Manifest, Reading, collect, read_manifest, still_true
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 _INDEX_UNITS = 64
 _FILES_AT_ONCE = 500_000  # bounds the driver's memory; files that are stamped together share a listing
 
@@ -29,18 +29,18 @@ class _Group:
         return storage.join(storage.parent(self.readings[0].manifest), f"index-v{INDEX_VERSION}-{key}.json")
 
     def load(self) -> list[Entry | None]:
-        found = storage.read_json(self.index) if len(self.readings) > 1 else None
+        found = checksums.read_json(self.index) if len(self.readings) > 1 else None
         self.indexed = found is not None
-        return found or self.manifests()
+        return found["entries"] if found else self.manifests()
 
     def manifests(self) -> list[Entry | None]:
-        return storage.for_each(storage.read_json, [reading.manifest for reading in self.readings])
+        return storage.for_each(read_manifest, [reading.manifest for reading in self.readings])
 
     def settle(self, entries: Sequence[Entry | None]) -> dict[str, Entry]:
         """Index these entries, which are current. Returns them by key, without the files that made them large."""
         if len(entries) > 1 and not self.indexed and all(entries):
             with suppress(OSError):  # a cache that is only read still serves
-                storage.write(self.index, json.dumps(entries, separators=(",", ":")).encode())
+                checksums.write_json(self.index, {"entries": entries})
         return {one.key: entry | {"files": {}} for one, entry in zip(self.readings, entries, strict=True) if entry}
 
     def forget(self) -> None:
@@ -48,6 +48,10 @@ class _Group:
         if self.indexed:
             storage.delete(self.index)
         self.indexed = False
+
+
+def _stored(entries: Sequence[Entry | None]) -> list[object]:
+    return [entry and entry.get("stored") for entry in entries]
 
 
 def _batches(groups: Sequence[_Group]) -> Iterator[list[tuple[_Group, list[Entry | None]]]]:
@@ -68,13 +72,15 @@ def current_manifests(planned: Sequence[Sequence[Reading]], build: Callable[[lis
     stale: dict[str, Reading] = {}
     waiting = []
     for batch in _batches(groups):
+        before = [_stored(entries) for _, entries in batch]
         verdicts = iter(still_true([pair for one, found in batch for pair in zip(one.readings, found, strict=True)]))
-        for group, entries in batch:
+        for (group, entries), stored in zip(batch, before, strict=True):
             if changed := {reading.key: reading for reading in group.readings if not next(verdicts)}:
                 stale |= changed
                 group.forget()
                 waiting.append(group)
             else:
+                group.indexed &= stored == _stored(entries)
                 known |= group.settle(entries)
     build(list(stale.values()))
     for group in waiting:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from raytune_vlm.data.tables import UNIT_RECORDS, Unit, field_name
 from raytune_vlm.data.unread import Unread, accounting, merged
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.storage import checksums
 from raytune_vlm.tasks import kept_records
 from raytune_vlm.tasks.protocol import TaskReader
 
@@ -44,7 +46,10 @@ class Reading:
         return storage.join(self.folder, "manifests", f"{self.key}.json")
 
     def is_current(self) -> bool:
-        return still_true([(self, storage.read_json(self.manifest))])[0]
+        return still_true([(self, read_manifest(self.manifest))])[0]
+
+    def stored_files(self, entry: Entry) -> list[str]:
+        return [file for shard in self.shards(entry) for file in shards.stored_files(shard)]
 
     def shards(self, entry: Entry) -> list[Shard]:
         return [Shard(**{**shard, "uri": storage.join(self.folder, shard["uri"])}) for shard in entry["shards"]]
@@ -87,7 +92,13 @@ class Reading:
         if rows:
             flush()
         images.require_unchanged()
-        storage.write_json(self.manifest, entry | {"unread": list(map(asdict, unread))})
+        entry |= {"unread": list(map(asdict, unread)), "stored": storage.stamps(self.stored_files(entry))}
+        checksums.write_json(self.manifest, entry)
+
+
+def read_manifest(uri: str) -> Entry | None:
+    """One without `stored` is an earlier release's, and has no checksum."""
+    return checksums.read_json(uri, unsealed=True)
 
 
 def accounts_for_fields(task: TaskReader, source: Source) -> bool:
@@ -137,26 +148,37 @@ def plan_readings(task: TaskReader, source: Source, cache: str, labelled: bool =
 
 
 def still_true(pairs: Sequence[tuple[Reading, Entry | None]]) -> list[bool]:
-    """For each manifest, whether the files that it was made from are unchanged and its shards are all there."""
-    made = [
-        [f for shard in one.shards(entry) for f in shards.stored_files(shard)] if entry else [] for one, entry in pairs
-    ]
+    """For each manifest, whether the files that it was made from are unchanged and its shards are all sound."""
+    made = [one.stored_files(entry) if entry else [] for one, entry in pairs]
     now: dict[str, list[int | None]] = {}
     for files in ([f for _, entry in pairs if entry for f in entry["files"]], [f for some in made for f in some]):
         now.update(zip(files, storage.stamps(files), strict=True))
     return [
         entry is not None
         and all(now[file] == stamp for file, stamp in entry["files"].items())
-        and all(now[file][0] is not None for file in files)
-        for (_, entry), files in zip(pairs, made, strict=True)
+        and _is_sound(one, entry, [now[file] for file in files])
+        for (one, entry), files in zip(pairs, made, strict=True)
     ]
+
+
+def _is_sound(reading: Reading, entry: Entry, stamps: list[list[int | None]]) -> bool:
+    """Shards are read only if their stamps are not those in `stored`, as after a copy. That is then renewed."""
+    if stamps == entry.get("stored"):
+        return True
+    if not all(map(shards.is_sound, reading.stored_files(entry))):
+        return False
+    entry["stored"] = stamps
+    with suppress(OSError):  # a cache that is only read still serves
+        checksums.write_json(reading.manifest, entry)
+    return True
 
 
 def collect(readings: Iterable[Reading], known: Mapping[str, Entry] | None = None) -> Manifest:
     """`known` has the manifests that were read already, by key."""
     manifest, found = Manifest(), []
     for reading in readings:
-        entry = (known or {}).get(reading.key) or storage.read_json(reading.manifest)
+        if not (entry := (known or {}).get(reading.key) or read_manifest(reading.manifest)):
+            raise checksums.discard(reading.manifest)
         found += reading.shards(entry)
         manifest.used += entry["used"]
         manifest.notes.update(entry["notes"])

@@ -17,6 +17,7 @@ from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import RunError
 from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, Sink, WarningEvent
+from raytune_vlm.storage import checksums
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.training.checkpoints import Checkpoints, Progress
@@ -218,10 +219,10 @@ class Loop:
             return whole
 
     def _score_untuned(self) -> dict[str, float]:
-        metrics = self.peers.on_first(lambda: storage.read_json(self.untuned), "reading the cache")
+        metrics = self.peers.on_first(lambda: checksums.read_json(self.untuned), "reading the cache")
         if not metrics:
             metrics = self._evaluate("validation", untrained=True).metrics(self.task)
-            self.peers.on_first(lambda: storage.write_json(self.untuned, metrics), "writing the cache")
+            self.peers.on_first(lambda: checksums.write_json(self.untuned, metrics), "writing the cache")
         require_metrics(metrics, self.train.best_metric, self.sweep_metric)
         self._record({"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})
         return metrics

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raytune_vlm.data import tables
+from raytune_vlm.data import changes, tables
 from raytune_vlm.data.images import ImageReader
 from raytune_vlm.errors import UserError
 from raytune_vlm.tasks.graph.readers import formats
@@ -44,6 +44,7 @@ def write(file, answer, count=30):
 def test_a_table_gives_no_record_that_it_was_not_planned_with(tmp_path, name, change):
     write(file := tmp_path / name, "oak")
     units, before = list(tables.units(str(file), [])), file.stat()
+    changes._read_few.cache_clear()  # as in a loader's process
     if change == "edited":
         write(file, "elm")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -10,12 +10,18 @@ from raytune_vlm.training.folder import RunFolder
 
 
 def with_its_split(recipe: Recipe) -> Recipe:
-    """With the `split_method` of the run in its output folder, unless it names one itself."""
-    file = RunFolder(recipe.output).path("recipe.yaml")
-    if recipe.data.split_method or not storage.exists(file) or not RunFolder(recipe.output).record():
-        return recipe
-    method = parse_yaml(storage.read(file), file)["data"].get("split_method", "rank")
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"split_method": method})})
+    """With the `split_method` of the run in its output folder, or else of the one that it starts from.
+
+    Another would score a model on records that it was trained on. A recipe that names a method keeps it.
+    """
+    start = recipe.model.init_from if recipe.data.validation_share else None
+    runs = [] if recipe.data.split_method else [recipe.output, *([start, storage.parent(start)] if start else [])]
+    for run in runs:
+        if all(storage.exists(storage.join(run, name)) for name in ("run.json", "recipe.yaml")):
+            file = storage.join(run, "recipe.yaml")
+            method = parse_yaml(storage.read(file), file)["data"].get("split_method", "rank")
+            return recipe.model_copy(update={"data": recipe.data.model_copy(update={"split_method": method})})
+    return recipe
 
 
 def as_started(recipe: Recipe) -> Recipe:

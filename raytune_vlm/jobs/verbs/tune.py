@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.prepare.features import training_visits, with_features
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
@@ -18,6 +17,7 @@ from raytune_vlm.jobs.sweep.trials import Sweep, Trial
 from raytune_vlm.recipe import RecipeLike, load_recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.reporting.terminal import Terminal
+from raytune_vlm.storage import checksums
 
 if TYPE_CHECKING:
     from raytune_vlm.jobs.sweep.scheduler import Launch
@@ -60,10 +60,10 @@ class _Driver:
         visits = training_visits(training_plan(recipe, task, splits), recipe, splits, settings.count)
         splits = with_features(recipe, task, splits, visits, runtime, sink)
         spec = replace(training_spec(recipe, task, splits, runtime.layout(recipe)), sweep_metric=settings.metric)
-        if self.runtime.runs > 1 and recipe.eval.before and not storage.exists(spec.untuned):
+        if self.runtime.runs > 1 and recipe.eval.before and not checksums.read_json(spec.untuned):
             # Trials that start together would each score the untuned model. One that runs alone does it for the rest.
             tally = judge_split(recipe, task, splits, "validation", runtime, sink)
-            storage.write_json(spec.untuned, tally.metrics(task))
+            checksums.write_json(spec.untuned, tally.metrics(task))
         begin(recipe, task, splits)
         return Launch(trial, spec, runtime.worker_resources(), splits.counts())
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytune_vlm import storage
-from raytune_vlm.data import tables
+from raytune_vlm.data import compression, tables
 from raytune_vlm.data.fields import Fields, as_flag, as_list, as_text
 from raytune_vlm.errors import EmptyRecord, RecordError
 from raytune_vlm.lm.conversation import Conversation, Text, Turn
@@ -99,7 +99,8 @@ def paper_units(files: Sequence[str], columns: Sequence[Sequence[str]]) -> Itera
         if storage.name(file) == "notes.jsonl" and storage.is_folder(storage.join(storage.parent(file), "reviews")):
             continue
         for unit in tables.units(file, columns):
-            notes = [note for _, note in unit.rows or ()]
+            is_list = unit.reader and ".json" in compression.suffix(file)
+            notes = [note for _, note in (unit.read() if is_list else unit.rows or ())]
             if notes and all(isinstance(note, dict) and {"forum", "content"} <= note.keys() for note in notes):
                 if folder not in submissions:
                     submissions[folder] = _submissions(folder)

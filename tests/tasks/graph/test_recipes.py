@@ -75,7 +75,7 @@ def test_a_version_1_run_is_recognised_and_resumes_to_the_same_losses(tmp_path, 
 
 def test_a_version_1_model_opens_and_predicts_the_same(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/graph-v1", tmp_path / "v1")
-    recipe = load_recipe(folder / "graphs.yaml", [f"model.name={folder}/model"])
+    recipe = load_recipe(folder / "graphs.yaml", [f"model.name={folder}/model", "data.split_method=rank"])
     assert recipe.make_task().labels.classes == ["even", "odd"]
     expected = json.loads((folder / "expected.json").read_text())["graphs"]
     assert fit(recipe.to_dict(), "train.max_steps=1").result["before"] == approx(expected["after"], abs=1e-4)

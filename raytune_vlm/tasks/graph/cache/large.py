@@ -1,7 +1,6 @@
 """One large graph: its stored form, the subgraph around a target, and pairs of nodes that it does not link."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 
 import numpy as np
@@ -15,6 +14,7 @@ from raytune_vlm.tasks.graph.tokenising.walks import eulerise
 from raytune_vlm.tasks.protocol import Arrays
 
 _TRIES = 10_000
+_HUB = 512  # a longer list of neighbours is searched, not scanned
 
 
 def pair_keys(pairs: np.ndarray, count: int) -> np.ndarray:
@@ -28,16 +28,32 @@ def index_graph(graph: Graph, options: GraphOptions, held_out: Sequence[np.ndarr
     if not options.use_floats:
         graph = graph.without_floats()
     ends = graph.edges.ravel()
-    order = ends.argsort(kind="stable")
+    order = np.lexsort([graph.edges[:, ::-1].ravel(), ends])
     linked = np.unique(pair_keys(graph.edges, len(graph)))
     return {
         **vars(graph),
         "offsets": np.concatenate([[0], np.bincount(ends, minlength=len(graph)).cumsum()]),
         "neighbours": ends[order ^ 1],
         "incident": order // 2,
+        "sorted": np.ones(1, bool),  # each node's neighbours are; in an earlier release's arrays they are not
         "linked": linked,
         "held_out": np.unique(np.concatenate([linked[:0], *(pair_keys(pairs, len(graph)) for pairs in held_out)])),
     }
+
+
+def pack_names(names: Iterable[str]) -> Arrays:
+    """End to end, since in an array of texts each takes as much as the longest."""
+    encoded = [name.encode(errors="surrogatepass") for name in names]
+    return {
+        "name_bytes": np.frombuffer(b"".join(encoded), np.uint8),
+        "name_starts": np.cumsum([0, *map(len, encoded)]),
+    }
+
+
+def node_name(arrays: Arrays, node: int) -> str:
+    if "name_starts" not in arrays:
+        return str(arrays["names"][node] if "names" in arrays else node)
+    return arrays["name_bytes"][slice(*arrays["name_starts"][node : node + 2])].tobytes().decode(errors="surrogatepass")
 
 
 def _with_identity(graph: Graph, options: GraphOptions) -> Graph:
@@ -59,6 +75,14 @@ def _holds(keys: np.ndarray, key: int) -> bool:
     return bool(place < len(keys) and keys[place] == key)
 
 
+def _lowest(draws: np.ndarray, count: int) -> np.ndarray:
+    """Their places, in order."""
+    if len(draws) <= max(count, _HUB) or count < 0:
+        return draws.argsort()[:count]
+    places = draws.argpartition(count)[:count]
+    return places[draws[places].argsort()]
+
+
 class LargeGraph:
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
@@ -67,6 +91,20 @@ class LargeGraph:
     def _around(self, node: int, name: str = "neighbours") -> np.ndarray:
         offsets = self.arrays["offsets"]
         return self.arrays[name][offsets[node] : offsets[node + 1]]
+
+    def _distinct(self, node: int) -> np.ndarray:
+        near = self._around(node)
+        return near[np.diff(near, prepend=-1) != 0] if len(near) > _HUB and "sorted" in self.arrays else np.unique(near)
+
+    def _towards(self, node: int, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its neighbours and the edges to them; of a hub, only those among `nodes`."""
+        near, edges = self._around(node), self._around(node, "incident")
+        if len(near) <= _HUB or "sorted" not in self.arrays:
+            return near, edges
+        starts = near.searchsorted(nodes)
+        counts = near.searchsorted(nodes, "right") - starts
+        places = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+        return near[places], edges[places]
 
     def subgraph(
         self, targets: Sequence[int], options: GraphOptions, rng: np.random.Generator
@@ -78,10 +116,10 @@ class LargeGraph:
         for _ in range(depth):
             before = len(chosen)
             for node in frontier:
-                near = np.unique(self._around(node))
+                near = self._distinct(node)
                 for root in roots if node in roots else ():  # or an edge would have one neighbour fewer than a non-edge
                     near = near[near != root]
-                chosen.update(dict.fromkeys(near[rng.random(len(near)).argsort()[:fan_out]].tolist()))
+                chosen.update(dict.fromkeys(near[_lowest(rng.random(len(near)), fan_out)].tolist()))
             frontier = list(chosen)[before : options.scope]
         nodes, local = np.array(list(chosen)[: options.scope]), [roots.index(target) for target in targets]
         while True:
@@ -97,7 +135,7 @@ class LargeGraph:
 
     def _induced(self, nodes: np.ndarray) -> Graph:
         order = nodes.argsort()
-        others, edges = (np.concatenate([self._around(n, name) for n in nodes]) for name in ("neighbours", "incident"))
+        others, edges = map(np.concatenate, zip(*(self._towards(node, nodes) for node in nodes), strict=True))
         inside = nodes[order][nodes[order].searchsorted(others).clip(max=len(nodes) - 1)] == others
         part = self.graph.with_edges(np.unique(edges[inside]))
         ends = order[nodes[order].searchsorted(part.edges)]
@@ -126,6 +164,5 @@ class LargeGraph:
         raise UserError("nearly all of the graph's nodes are linked, so no negative pair was found")
 
 
-@functools.lru_cache(16)
 def open_large(cache: str, key: str) -> LargeGraph:
     return LargeGraph(open_stored(cache, key).arrays)

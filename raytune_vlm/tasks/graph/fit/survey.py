@@ -9,6 +9,7 @@ import numpy as np
 from raytune_vlm import storage
 from raytune_vlm.data.shards import SampleSet, Shard, read_rows
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.storage import checksums
 from raytune_vlm.tasks.graph.cache.rows import row_labels
 from raytune_vlm.tasks.graph.cache.store import FOLDER, open_stored
 from raytune_vlm.tasks.graph.graph import PARTS, Graph, from_columns
@@ -63,9 +64,9 @@ def surveys(sets: Sequence[SampleSet], options: GraphOptions, cache: str) -> lis
     """One for each shard and each large graph. They are kept in the cache."""
 
     def kept(key: Any, make: Any, *arguments: Any) -> Survey:
-        uri = storage.join(cache, FOLDER, "surveys", f"{fingerprint(key, options.objective, options.level)}.json")
-        if (known := storage.read_json(uri)) is None:
-            storage.write_json(uri, known := asdict(make(*arguments)))
+        uri = storage.join(cache, FOLDER, "surveys-v2", f"{fingerprint(key, options.objective, options.level)}.json")
+        if (known := checksums.read_json(uri)) is None:
+            checksums.write_json(uri, known := asdict(make(*arguments)))
         return Survey(**known)
 
     def of_large(key: str) -> Survey:

@@ -1,5 +1,7 @@
 """One graph as a list of edges and a list of nodes: Cora's two files, or tables with headers."""
 
+import sys
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from raytune_vlm import storage
 from raytune_vlm.data import tables
 from raytune_vlm.errors import RecordError, UserError
-from raytune_vlm.tasks.graph.cache.large import index_graph, pair_keys
+from raytune_vlm.tasks.graph.cache.large import index_graph, pack_names, pair_keys
 from raytune_vlm.tasks.graph.cache.store import Stored
 from raytune_vlm.tasks.graph.graph import Graph, as_number, make_graph
 from raytune_vlm.tasks.graph.readers.fields import Item, Reader, named, node_key
@@ -29,16 +31,47 @@ def files_for(source: GraphSource) -> str:
     return rf"\.(content|cites)$|(^|/)(nodes|edges|{'|'.join([*SPLITS, *SPELLINGS, own])}){_TABLE}"
 
 
+class _Table(Sequence[Item]):
+    """Rows kept by column, with equal texts held once, since a dict for each row takes several times as much."""
+
+    _ABSENT = object()
+
+    def __init__(self) -> None:
+        self._columns: dict[str, list[Any]] = {}
+        self._count = 0
+
+    def append(self, item: Item, texts: dict[str, str]) -> None:
+        for name in item:
+            if name not in self._columns:
+                self._columns[name] = [self._ABSENT] * self._count
+        for name, column in self._columns.items():
+            value = item.get(name, self._ABSENT)
+            column.append(texts.setdefault(value, value) if isinstance(value, str) else value)
+        self._count += 1
+
+    def without(self, names: Sequence[str]) -> "_Table":
+        rest = _Table()
+        rest._columns, rest._count = {k: v for k, v in self._columns.items() if k not in names}, self._count
+        return rest
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, at: Any) -> Any:
+        at = range(self._count)[at]
+        return {name: column[at] for name, column in self._columns.items() if column[at] is not self._ABSENT}
+
+
 class _Lists:
     def __init__(self, source: GraphSource, options: GraphOptions) -> None:
         self.reader, self.options = Reader(source, options, labelled=False), options
         self.places: dict[str, int] = {}
         self.ends = [name for end in _ENDS for name in self.reader.spellings(end)]
-        self.given: dict[str, tuple[np.ndarray, list[Item]]] = {}  # each split's nodes or pairs, and their rows
+        self.given: dict[str, tuple[np.ndarray, _Table]] = {}  # each split's nodes or pairs, and their rows
         # Only where `fields` names it: in a list of edges, a column of weights is as likely to be an attribute.
         self.weighed = [*self.reader.spellings("weight")] if "weight" in source.fields else []
         self.weights: dict[tuple[int, ...], float] = {}  # by node or pair
-        self.lines: dict[str, list[int]] = {}  # of each table's usable rows
+        self.lines: dict[str, array[int]] = {}  # of each table's usable rows
         self.rejects: dict[str, list[tuple[int, str]]] = {}
 
     def _rows(self, file: str, needed: Sequence[str]) -> Iterator[tuple[int, Any]]:
@@ -51,11 +84,10 @@ class _Lists:
         units = tables.units(file, [self.reader.spellings(name) for name in needed])
         return (row for unit in units for row in unit.read())
 
-    def listed(self, file: str, needed: Sequence[str], adding: bool) -> tuple[np.ndarray, list[Item]]:
+    def listed(self, file: str, needed: Sequence[str], adding: bool) -> tuple[np.ndarray, _Table]:
         """[rows, needed] of the nodes that each usable row names, and those rows."""
-        places = []
-        items: list[Item] = []
-        self.lines[file] = []
+        places, items, texts = array("q"), _Table(), dict[str, str]()
+        self.lines[file] = array("q")
         for line, record in self._rows(file, needed):
             try:
                 if isinstance(record, RecordError):
@@ -67,10 +99,10 @@ class _Lists:
             except RecordError as error:
                 self.rejects.setdefault(storage.name(file), []).append((line, str(error)))
                 continue
-            places.append([self.places.setdefault(key, len(self.places)) for key in keys])
+            places.extend(own := [self.places.setdefault(key, len(self.places)) for key in keys])
             if self.weighed and (weight := self.reader.get(item, "weight")) is not None:
-                self.weights[tuple(places[-1])] = np.nan if (found := as_number(weight)) is None else found
-            items.append(item)
+                self.weights[tuple(own)] = np.nan if (found := as_number(weight)) is None else found
+            items.append(item, texts)
             self.lines[file].append(line)
         return np.array(places, np.int64).reshape(-1, len(needed)), items
 
@@ -92,11 +124,13 @@ class _Lists:
 
     def splits_in(self, file: str, places: np.ndarray, items: Sequence[Item]) -> None:
         """Take the splits from a table's `split` column, if it has one. A row with a blank is in none."""
-        names = ["" if (name := self.reader.get(item, "split")) is None else split_name(name) for item in items]
+        names = [
+            "" if (name := self.reader.get(item, "split")) is None else sys.intern(split_name(name)) for item in items
+        ]
         for name in sorted(set(names) - {""}):
-            self.add_split(name, file, places[np.array(names) == name], [])
+            self.add_split(name, file, places[np.array(names, object) == name], _Table())
 
-    def add_split(self, name: str, file: str, places: np.ndarray, items: list[Item]) -> None:
+    def add_split(self, name: str, file: str, places: np.ndarray, items: _Table) -> None:
         if name in self.given:
             raise UserError(f"{file}: another table also lists the split '{name}'")
         self.given[name] = places, items
@@ -167,7 +201,7 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
         arrays = _links(graph, members, options) | _pair_labels(lists)
     arrays |= _weights(lists, arrays) if lists.weighed else {}
     about = {"rejects": lists.rejects, "notes": lists.reader.notes}
-    return Stored(arrays | {"names": np.array(list(lists.places))}, lists.reader.words, about)
+    return Stored(arrays | pack_names(lists.places), lists.reader.words, about)
 
 
 def _weights(lists: _Lists, arrays: Arrays) -> Arrays:
@@ -186,7 +220,7 @@ def _pair_labels(lists: _Lists) -> Arrays:
     """Without labels a split's pairs count as edges, so a column that might be their label is not passed over."""
     arrays = {}
     for name, (_, items) in lists.given.items():
-        rest = [{key: value for key, value in item.items() if key not in lists.ends + lists.weighed} for item in items]
+        rest = items.without(lists.ends + lists.weighed)
         if rest and (labels := lists.reader.labels(rest)) is not None:
             arrays[f"labels.{name}"] = labels
         elif name in SPLITS and not lists.options.pretrains and (any(rest) or lists.options.labels):

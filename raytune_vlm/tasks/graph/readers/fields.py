@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import re
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -143,13 +144,17 @@ class Reader:
             left -= {*names}
             for name in (name for name in names if items and all(item.get(name) in (None, "") for item in items)):
                 self.notes.append(f"have no {kind} with a '{name}', which graph.{option} names")
-            cells = [[value for name in names for value in spread(item.get(name))] for item in items]
-            if len(set(map(len, cells))) > 1:
-                raise RecordError(f"graph.{option} gives its {kind}s different numbers of values")
-            rows = [
-                [category(v, self.words) if part == "values" else as_measure(v, "attribute") for v in r] for r in cells
-            ]
-            parts[f"{kind}_{part}"] = np.array(rows).reshape(len(items), -1 if items and rows[0] else 0)
+            numbers: array[Any] = array("q" if part == "values" else "d")
+            widths = set()
+            for item in items if names else ():
+                cells = [value for name in names for value in spread(item.get(name))]
+                widths.add(len(cells))
+                if len(widths) > 1:
+                    raise RecordError(f"graph.{option} gives its {kind}s different numbers of values")
+                numbers.extend(
+                    category(v, self.words) if part == "values" else as_measure(v, "attribute") for v in cells
+                )
+            parts[f"{kind}_{part}"] = np.array(numbers).reshape(len(items), max(widths, default=0))
         if left:
             fields = f"{', '.join(sorted(left)):.100}"
             self.notes.append(f"have {kind} fields that graph.{kind}_attributes and {kind}_floats omit: {fields}")

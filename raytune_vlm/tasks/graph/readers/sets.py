@@ -9,7 +9,7 @@ import numpy as np
 from raytune_vlm.data.tables import UNIT_RECORDS, Unit
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint, suggest
-from raytune_vlm.tasks.graph.cache.large import open_large
+from raytune_vlm.tasks.graph.cache.large import node_name, open_large
 from raytune_vlm.tasks.graph.cache.store import Stored, open_stored
 from raytune_vlm.tasks.graph.graph import MISSING, PARTS, Example, make_graph
 from raytune_vlm.tasks.graph.readers.splits import SPLITS, at_random, split_name
@@ -77,9 +77,9 @@ class Part:
         return Example(graph, labels=labels, id=str(at), molecule=about.get("molecules", False))
 
     def _target(self, stored: Stored, at: int, targets: list[int], labels: np.ndarray | None) -> Example:
-        names = stored.arrays["names"][targets] if "names" in stored.arrays else targets
+        names = [node_name(stored.arrays, node) for node in targets]
         words = {int(c): stored.words[c] for c in ([] if labels is None else labels.tolist()) if c in stored.words}
-        name, notes = " ".join(map(str, names)), stored.about.get("notes", ())
+        name, notes = " ".join(names), stored.about.get("notes", ())
         weights = stored.arrays.get(f"weights.{self.split}")
         weight = 1.0 if weights is None else float(weights[at])
         return Example(None, self.key, labels, targets, weight=weight, id=name, words=words, notes=notes)
