@@ -123,6 +123,8 @@ def image(folder: Path, source: Path, server: str) -> None:
     score("ours", [(one.text, one.prompt_tokens) for one in ours])
     model = converted(source, merged, "f32.gguf", "--outtype", "f32")
     tower = converted(source, merged, "mmproj-f32.gguf", "--outtype", "f32", "--mmproj")
+    setter = [sys.executable, source / "gguf-py/gguf/scripts/gguf_set_metadata.py", "--force", tower]
+    subprocess.run([*map(str, setter), "clip.vision.preproc_image_size", "0"], check=True)  # one tile, as in training
     with served(server, "-m", model, "--mmproj", tower, "-fa", "off", "--no-warmup") as ask:
         score("llama.cpp", list(answers(ask, prompts)))
 
