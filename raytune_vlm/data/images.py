@@ -19,6 +19,7 @@ from raytune_vlm.data import pdf
 from raytune_vlm.errors import RecordError
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535  # as in a JPEG; each row of pixels has a cost of its own
 MAX_BYTES = 64 << 20
 MAX_PAGES = 64  # of a file that is shown whole; one page may be picked from any number
 _SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag, and its bits
@@ -48,17 +49,25 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
         raise RecordError(f"one of its frames cannot be decoded: {error}") from None
 
 
+def _eight_bits(values: np.ndarray, sixteen: bool) -> np.ndarray:
+    """A band at a time, since all of it in doubles would take 24 bytes a pixel."""
+    bands = np.array_split(values, -(-len(values) // 256))
+    white = 65535.0 if sixteen else max(1.0, *(float(np.nan_to_num(band.astype(float)).max()) for band in bands))
+    scaled = (np.nan_to_num(band.astype(float)) / white * 255 for band in bands)
+    return np.concatenate([band.round().clip(0, 255).astype(np.uint8) for band in scaled])
+
+
 def decode(content: bytes, frame: int = 0) -> Image.Image:
     """The picture as a viewer shows it: upright, 8-bit RGB, on white."""
     with _opened(content) as image:
         image.seek(frame)
         if image.width * image.height > MAX_PIXELS:
             raise RecordError(f"it is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels")
+        if max(image.size) > MAX_SIDE:
+            raise RecordError(f"it is {image.width}x{image.height}, over the limit of {MAX_SIDE:,} pixels a side")
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
-        values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-        white = 65535.0 if image.mode.startswith("I;16") else max(float(values.max()), 1.0)
-        image = Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(_eight_bits(np.asarray(image), image.mode.startswith("I;16")))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -194,6 +203,8 @@ class ImageReader:
 
     def _read_file(self, path: str, limit: int) -> bytes:
         path = path.strip().replace("\\", "/")
+        if re.search("[\ud800-\udfff]", path):
+            raise RecordError("its path is not valid Unicode")
         if "\0" in path or path.startswith(("http://", "https://")):
             raise RecordError("web addresses are not fetched; download the image and give its path")
         if "://" in path and not storage.is_local(path) and path.split("/")[:3] != self.folder.split("/")[:3]:

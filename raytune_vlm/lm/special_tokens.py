@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # reserved by Unicode for a program's own use
+STAND_INS = re.compile(f"[{''.join(_NONCHARACTERS)}]")  # which users' text may therefore not hold
 VIDEO = _NONCHARACTERS.pop()  # marks a clip's place in the rendered text
 UNKNOWN = _NONCHARACTERS.pop()  # is in no vocabulary, so it merges with nothing
 

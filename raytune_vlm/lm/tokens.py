@@ -15,19 +15,19 @@ from raytune_vlm.data.fields import check_characters
 from raytune_vlm.data.images import Picture
 from raytune_vlm.data.video import Clip
 from raytune_vlm.errors import EmptyRecord, RecordError
-from raytune_vlm.lm import image_forms
+from raytune_vlm.lm import image_forms, shortening
 from raytune_vlm.lm.branches import BRANCH
 from raytune_vlm.lm.conversation import Conversation, Image, Text, Turn, Video
 from raytune_vlm.lm.pairs import REJECTED
 from raytune_vlm.lm.processor_inputs import ProcessorInputs
 from raytune_vlm.lm.rows import EncodedRow, RowEncoder
 from raytune_vlm.lm.settings import ChatOptions
-from raytune_vlm.lm.special_tokens import VIDEO
+from raytune_vlm.lm.special_tokens import STAND_INS, VIDEO
 from raytune_vlm.lm.template import Rendered, Template
 from raytune_vlm.lm.video import ClipInputs
 from raytune_vlm.models.families import Family, token_count
 
-_KEEP_CHARACTERS = 64  # of a prompt text that is being shortened
+_MANY_ANSWERS, _LONG_TEXT = 8, 100_000  # from which a conversation is first fitted in a cheaper way
 _MAX_CHARACTERS = 10_000_000
 SCHEMA = pa.schema(
     {
@@ -249,72 +249,81 @@ class Tokeniser:
         others = pictures if rejected is None else rejected
         for side, shown in zip(conversation.sides(), (pictures, others), strict=False):
             _check(side, shown, self.image_id is not None)
-        tokens = self._both(conversation, pictures, others)
-        whole, options = tokens, self.options
+        given, conversation = conversation, self._within_reach(conversation)
+        was_cut = conversation != given
+        if not conversation.rejected and sum(turn.role == "assistant" for turn in conversation.turns) > _MANY_ANSWERS:
+            fitted, tokens = self._fitted(shortening.last_answer_only(conversation), pictures, others, was_cut)
+            turns = [replace(turn, parts=cut.parts) for turn, cut in zip(conversation.turns, fitted.turns, strict=True)]
+            conversation, was_cut = replace(conversation, turns=turns), tokens.shortened
+        return self._fitted(conversation, pictures, others, was_cut)[1]
+
+    @functools.cached_property
+    def _reach(self) -> int:
+        """More characters than any sample that fits can have."""
+        return self.options.max_length * max(map(len, self.tokenizer.get_vocab()))
+
+    def _within_reach(self, conversation: Conversation) -> Conversation:
+        """Tokenising takes 200 times a text's size in memory, so what cannot be kept is taken out first."""
+        longest = max(len(_text_of(turn)) for side in conversation.sides() for turn in side.turns)
+        if longest < _LONG_TEXT or longest <= 2 * self._reach:
+            return conversation
+        cut = conversation if self.options.overlong == "reject" else shortening.within(conversation, self._reach)
+        if cut == conversation:
+            raise self._too_long(f"a turn has {longest:,} characters", "max_length")
+        return cut
+
+    def _too_long(self, what: str, key: str) -> TooLong:
+        return TooLong(f"{what} and cannot be made to fit {self.section}.{key}, {getattr(self.options, key)}")
+
+    def _fitted(
+        self, conversation: Conversation, pictures: Sequence[Picture], others: Sequence[Picture], was_cut: bool
+    ) -> tuple[Conversation, Tokens]:
+        whole = tokens = replace(self._both(conversation, pictures, others), shortened=was_cut)
+        options = self.options
         while True:
             longest = _longest(tokens)
             over, over_prompt = len(longest.ids) - options.max_length, 0
             if options.max_prompt_length:
                 over_prompt = tokens.prompt_length - options.max_prompt_length
             if (excess := max(over, over_prompt)) <= 0:
-                return tokens
-            before = (longest if over >= over_prompt else tokens).turn
-            if options.overlong == "reject" or not (shorter := self._shorten_both(conversation, before, excess)):
-                what, key = (f"it has {len(_longest(whole).ids)}", "max_length")
-                if over <= 0:
-                    what, key = f"its prompt has {whole.prompt_length}", "max_prompt_length"
-                raise TooLong(f"{what} tokens and cannot be made to fit {self.section}.{key}, {getattr(options, key)}")
+                return conversation, tokens
+            before, shorter = (longest if over >= over_prompt else tokens).turn, None
+            if options.overlong != "reject":
+                shorter = shortening.shortened(conversation, before, excess, self._token_starts)
+            if not shorter and over > 0:
+                raise self._too_long(f"it has {len(_longest(whole).ids)} tokens", "max_length")
+            if not shorter:
+                raise self._too_long(f"its prompt has {whole.prompt_length} tokens", "max_prompt_length")
             conversation = shorter
             tokens = replace(self._both(conversation, pictures, others), shortened=True)
 
-    def _shorten_both(self, conversation: Conversation, before: int, excess: int) -> Conversation | None:
-        """A pair is shortened only in the prompt that its sides have in common, and so alike."""
-        if not conversation.rejected:
-            return self._shorten(conversation, before, excess)
-        before = min(side.prompt_turns() for side in conversation.sides())
-        chosen, rejected = (self._shorten(side, before, excess) for side in conversation.sides())
-        return chosen and rejected and replace(chosen, rejected=rejected)
+    def _token_starts(self, text: str) -> list[int]:
+        return self._rows.encode(text)[1][:, 0].tolist()
 
-    def _shorten(self, conversation: Conversation, before: int, excess: int) -> Conversation | None:
-        """In one of the turns `before` an answer."""
-        candidates = [
-            (part.body, len(part.text), at, place, part)
-            for at, turn in enumerate(conversation.turns[:before])
-            for place, part in enumerate(turn.parts)
-            if turn.role != "assistant" and isinstance(part, Text)
-            if len(part.text) > (0 if part.body else _KEEP_CHARACTERS + 1)
-        ]
-        if not candidates:
-            return None
-        *_, at, place, part = max(candidates, key=lambda candidate: candidate[:4])
-        starts = [*self._rows.encode(part.text)[1][:, 0], len(part.text)]
-        kept = max(len(starts) - 1 - excess, 0)
-        if part.body:
-            text = part.text[: min(starts[kept], len(part.text) - 1)]
-        else:  # the instruction is usually at one end and the question at the other
-            head = max(starts[kept // 2], _KEEP_CHARACTERS // 2)
-            tail = min(starts[-1 - (kept - kept // 2)], len(part.text) - _KEEP_CHARACTERS // 2)
-            head = min(head, len(part.text) - _KEEP_CHARACTERS // 2 - 2)
-            text = part.text[:head] + " " + part.text[max(tail, head + 2) :]
-        turns = [replace(turn, parts=list(turn.parts)) for turn in conversation.turns]
-        turns[at].parts[place] = replace(part, text=text)
-        return replace(conversation, turns=turns)
+
+def _text_of(turn: Turn) -> str:
+    return "".join(part.text for part in turn.parts if isinstance(part, Text))
 
 
 def _longest(tokens: Tokens) -> Tokens:
     return max(tokens.rows(), key=lambda one: len(one.ids))
 
 
+def _check_text(text: str) -> None:
+    check_characters(text)
+    if found := STAND_INS.search(text):
+        raise RecordError(f"its text holds U+{ord(found[0]):X}, which Unicode says is not a character")
+
+
 def _check(conversation: Conversation, pictures: Sequence[Picture], takes_images: bool) -> None:
     if pictures and not takes_images:
         raise RecordError("it has an image or a video, and the model reads only text")
     for turn in conversation.turns:
-        text = "".join(part.text for part in turn.parts if isinstance(part, Text))
-        if len(text) > _MAX_CHARACTERS:
+        if len(text := _text_of(turn)) > _MAX_CHARACTERS:
             raise RecordError(f"a turn is over the limit of {_MAX_CHARACTERS:,} characters")
         if turn.role == "assistant" and any(isinstance(part, Image | Video) for part in turn.parts):
             raise RecordError("an assistant turn holds an image or a video")
         if turn.role == "assistant" and not text.strip() and not turn.calls:
             raise RecordError("an assistant turn is empty")
-        check_characters(text + json.dumps([turn.role, turn.calls, turn.extras], ensure_ascii=False, default=str))
-    check_characters(json.dumps([conversation.tools, conversation.also_right], ensure_ascii=False, default=str))
+        _check_text(text + json.dumps([turn.role, turn.calls, turn.extras], ensure_ascii=False, default=str))
+    _check_text(json.dumps([conversation.tools, conversation.also_right], ensure_ascii=False, default=str))

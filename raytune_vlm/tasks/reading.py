@@ -118,7 +118,10 @@ def record_rows(
             raise RecordError("it has no 'split' field")
         if field_name(split) != field_name(source.split):
             return []
-    rows = task.read(record, source, images, labelled)
+    try:
+        rows = task.read(record, source, images, labelled)
+    except RecursionError:
+        raise RecordError("its lists or objects are nested too deeply") from None
     for at, row in enumerate(rows, 1):
         name = (row.id or f"{storage.name(file)}:{position}") + (f"#{at}" if len(rows) > 1 else "")
         row.id = name.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair; Parquet cannot

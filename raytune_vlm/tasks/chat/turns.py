@@ -36,7 +36,7 @@ def _weight(fields: Fields) -> float:
     total = 1.0
     for name in _WEIGHTS:
         if (flag := as_flag(value := fields.get(name), name)) is not None:
-            total *= float(flag) if as_text(value).strip().lower() in ("true", "false") else float(value)
+            total *= float(flag) if (text := as_text(value).strip().lower()) in ("true", "false") else float(text)
     if not 0 <= total < math.inf:
         raise RecordError(f"a turn's or a part's weight is {total}; it must be 0 or more")
     return total * (not as_flag(fields.get("masked", "mask"), "masked"))
