@@ -23,6 +23,7 @@ from raytune_vlm.tasks.graph.cache.large import LargeGraph, index_graph
 from raytune_vlm.tasks.graph.graph import make_graph
 from raytune_vlm.tasks.graph.readers import formats
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
+from raytune_vlm.training.journal import Journal, Tail
 
 Case = tuple[str, Callable[[], Any]]  # the input's size, and the work, which may return more figures
 
@@ -89,7 +90,23 @@ def hub(folder: Path, times: int) -> Case:
     return f"degree {degree}", lambda: {"ms_at_one_hop": visit(1), "ms_at_two_hops": visit(2)}
 
 
-CASES = {case.__name__: case for case in (parquet, edge_list, json_list, hub, long_id)}
+def metrics(folder: Path, times: int) -> Case:
+    """A whole run's writing, with a checkpoint every 200 steps, and a tracker that reads as often."""
+    names = "loss lr grad_norm samples tokens seconds samples_per_second tokens_per_second data_wait_seconds"
+    line = dict.fromkeys(names.split(), 1 / 3)
+
+    def run() -> None:
+        journal, tail = Journal(str(folder), 0, True), Tail(str(folder), 1)
+        for step in range(1, 20_000 * times + 1):
+            journal.add({"step": step, **line})
+            if step % 200 == 0:
+                journal.flush()
+                tail.read()
+
+    return f"{20_000 * times} steps", run
+
+
+CASES = {case.__name__: case for case in (parquet, edge_list, json_list, hub, long_id, metrics)}
 
 
 def _memory(name: str) -> float:

@@ -28,6 +28,9 @@ A recipe is a YAML file. Any key can be changed after its name on the command li
 `data.train.0.path=a.json`. Relative paths in a recipe start from its folder, and those on the command line from the
 working directory. A path may be any URI that pyarrow opens. Keys common to all tasks come first, then each one's own.
 
+A URI may hold no password, token or key, since the recipe is saved with its run. With its aliases written out, a recipe
+may have 50,000 values, 2 million characters and 64 levels. A setting of transformers or TRL is answered with our key.
+
 An editor with a YAML language server completes and checks keys once the recipe's first line gives the path to
 [recipe.schema.json](recipe.schema.json). Rules that span several keys are left to `raytune-vlm check`.
 

@@ -28,6 +28,22 @@ Seed = Annotated[int, typer.Option(help="With the record, it decides every draw.
 Stop = Annotated[list[str] | None, typer.Option(help="End an answer before this text; may be repeated.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="Most tokens in an answer. Default: eval.max_new_tokens.")]
 Replicas = Annotated[int, typer.Option(help="Copies of the served models, one a GPU.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Delete the run in the output folder, and start anew.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raytune-vlm {api.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the release.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def _exit_unless_finished(result: dict) -> None:
@@ -70,15 +86,15 @@ def prepare(recipe: Recipe, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def train(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Prepare what is missing, train and evaluate. Run again, it resumes."""
-    _exit_unless_finished(api.train(recipe, overrides or ()))
+def train(recipe: Recipe, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
+    """Prepare what is missing, train and evaluate. Run again, it resumes; with more epochs, it goes on."""
+    _exit_unless_finished(api.train(recipe, overrides or (), overwrite))
 
 
 @app.command()
-def tune(recipe: Recipe, overrides: Overrides = None) -> None:
+def tune(recipe: Recipe, overrides: Overrides = None, overwrite: Overwrite = False) -> None:
     """Sweep the recipe's `tune.space`. Run again, it resumes."""
-    _exit_unless_finished(api.tune(recipe, overrides or ()))
+    _exit_unless_finished(api.tune(recipe, overrides or (), overwrite))
 
 
 @app.command()
@@ -208,5 +224,7 @@ def main() -> None:
     try:
         app()
     except (UserError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from raytune_vlm.reporting.text import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

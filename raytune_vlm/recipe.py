@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import Field, ValidationError, create_model, model_validator
 
-from raytune_vlm import settings, storage
+from raytune_vlm import credentials, settings, storage
 from raytune_vlm.data.settings import DataSettings, Source
 from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import UserError
@@ -26,6 +25,7 @@ from raytune_vlm.tasks.registry import TASKS, find_task
 from raytune_vlm.training.layout import Layout, implied_settings, settle
 from raytune_vlm.training.schedule import shares_of
 from raytune_vlm.training.settings import EvalSettings, Phase, ScaleSettings, TrainSettings
+from raytune_vlm.yaml_text import dump_yaml, own_copy
 
 _SECRET = re.compile(r"(^|_)(token|password|secret|api_key)$", re.IGNORECASE)
 
@@ -63,6 +63,8 @@ class Recipe(Settings):
             last = key.rpartition(".")[2]
             if value and _SECRET.search(last) and (last in ("token", "use_auth_token") or not last.endswith("_token")):
                 raise UserError(f"{key}: a recipe is saved with its run, so it may not hold a secret; use HF_TOKEN")
+            if credentials.holds_secret(str(value)):
+                raise UserError(f"{key}: {credentials.REFUSAL}")
         return self
 
     def __reduce__(self) -> tuple[Any, tuple]:
@@ -148,7 +150,7 @@ class Recipe(Settings):
         return self.model_dump(mode="json")
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+        return dump_yaml(self.to_dict())
 
     def identity(self, changed_only: bool = False, sweep: bool = False) -> dict[str, Any]:
         """The settings that decide the result of a run, or of a sweep, by dotted key."""
@@ -181,6 +183,8 @@ def recipe_type(task: str) -> type[Recipe]:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
+    if credentials.holds_secret(str(path)):
+        raise UserError(f"{credentials.without_secrets(str(path))}: {credentials.REFUSAL}")
     return str(path).rstrip("/") if "://" in str(path) else os.path.abspath(os.path.expanduser(path))
 
 
@@ -190,12 +194,12 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
     if isinstance(recipe, Recipe):
         tree = recipe.to_dict()
     elif isinstance(recipe, Mapping):
-        tree = copy.deepcopy(dict(recipe))
+        tree = own_copy(recipe)
     else:
         file = absolute(recipe)
         if not storage.exists(file) or storage.is_folder(file):
             raise UserError(f"there is no recipe file {recipe}")
-        tree, base = settings.parse_yaml(read_text(file), str(recipe)), storage.parent(file)
+        tree, base = own_copy(settings.parse_yaml(read_text(file), str(recipe))), storage.parent(file)
         if not isinstance(tree, dict):
             raise UserError(f"{recipe} is not a recipe: it must hold keys such as `model` and `data`")
         _keep_split(tree, file)
@@ -206,7 +210,7 @@ def load_recipe(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
     _spell_out_objectives(tree)
     if isinstance(tree.get("eval"), dict) and "json_schema" in tree["eval"]:  # another spelling of the key
         assign(tree, "chat.json_schema", tree["eval"].pop("json_schema"))
-    loaded = _validate(tree, base)
+    loaded = _validate(tree := own_copy(tree), base)
     if implied := implied_settings(loaded.scale.deepspeed):
         given = dict(flatten(loaded.model_dump(exclude_unset=True)))
         for key, value in implied.items():
@@ -262,3 +266,5 @@ def _validate(tree: dict[str, Any], base: str) -> Recipe:
         return recipe_type(str(task)).model_validate(tree, context={"base": base})
     except ValidationError as error:
         raise settings.explain(error) from None
+    except (OSError, OverflowError, RecursionError) as error:  # from a file or a pattern that a setting names
+        raise UserError(f"a value in the recipe cannot be read: {error!s:.300}") from None

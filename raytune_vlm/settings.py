@@ -14,10 +14,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
 
+from raytune_vlm import credentials
 from raytune_vlm.errors import UserError
+from raytune_vlm.foreign_keys import HINTS
+from raytune_vlm.yaml_text import MAX_DEPTH, own_copy
+from raytune_vlm.yaml_text import parse_yaml as parse_yaml
+
+_UNKNOWN_KEYS = 30  # named in one message
 
 
 class Effect(enum.Enum):
@@ -45,9 +50,9 @@ class Settings(BaseModel):
             return {}
         if not isinstance(values, dict):
             return values
-        for key in values:
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
+        if unknown := [str(key) for key in values if key not in cls.model_fields][:_UNKNOWN_KEYS]:
+            hints = (f"unknown key '{key}'; {HINTS.get(key) or suggest(key, cls.model_fields)}" for key in unknown)
+            raise ValueError("\n  ".join(hints))
         empty = [key for key, value in values.items() if value is None and cls.model_fields[key].default in ([], {})]
         return {key: value for key, value in values.items() if key not in empty}
 
@@ -82,9 +87,12 @@ def resolve_path(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     text = str(value)
+    if "\0" in text:
+        raise ValueError("a path may not hold a NUL character")
     if "://" in text:
-        if urlsplit(text).password:
-            raise ValueError("a URI may not hold credentials, since it is saved with the run; use the environment")
+        if credentials.holds_secret(text):
+            raise ValueError(credentials.REFUSAL)
+        urlsplit(text)  # raises ValueError for a malformed host
         return text.rstrip("/")
     base = "" if isinstance(value, Typed) else (info.context or {}).get("base", "")
     if "://" in base and not text.startswith(("/", "~")):
@@ -94,29 +102,6 @@ def resolve_path(value: Any, info: ValidationInfo) -> Any:
 
 
 Location = Annotated[str, BeforeValidator(resolve_path)]
-
-
-class _Loader(yaml.SafeLoader):
-    """Safe YAML in which `1e-4` is a number and a repeated key is an error."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in keys[:place]:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        loader = _Loader(text)
-        loader.name = origin
-        return loader.get_single_data()
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
 
 
 def _typed(value: Any) -> Any:
@@ -132,17 +117,18 @@ def apply_overrides(tree: dict[str, Any], overrides: Iterable[str]) -> None:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UserError(f"'{override}' is not an override; write key=value, such as train.lr=1e-4")
-        assign(tree, key, _typed(parse_yaml(text, f"the value of {key}")))
+        assign(tree, key, _typed(own_copy(parse_yaml(text, f"the value of {key}"), key)))
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A number indexes a list, and may be one past its end to add an entry."""
     node: Any = tree
-    parts = key.split(".")
+    if len(parts := key.split(".")) > MAX_DEPTH:
+        raise UserError(f"{key:.100}: a key may have at most {MAX_DEPTH} parts")
     for depth, part in enumerate(parts):
         slot: Any = part
         if isinstance(node, list):
-            if not part.isdigit() or int(part) > len(node):
+            if not re.fullmatch(r"[0-9]{1,9}", part) or int(part) > len(node):
                 raise UserError(f"{key}: '{part}' must be a list position from 0 to {len(node)}")
             slot = int(part)
             node.extend([None] * (slot + 1 - len(node)))
@@ -189,7 +175,7 @@ def plug_in(name: str, built_in: Mapping[str, Any], what: str) -> Any:
     if not isinstance(target, str):
         return target
     module, colon, attribute = target.partition(":")
-    if not colon:
+    if not colon or not module or module.startswith("."):
         raise UserError(f"unknown {what} '{name}'; {suggest(name, built_in)} (or give package.module:name)")
     try:
         return operator.attrgetter(attribute)(importlib.import_module(module))

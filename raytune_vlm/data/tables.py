@@ -142,7 +142,7 @@ def _piece_units(file: str, pieces: Iterable[arrow.Piece]) -> Iterator[Unit]:
 
 
 def read_text(file: str) -> str:
-    if storage.info(file).size > WHOLE_FILE_LIMIT:
+    if (storage.info(file).size or 0) > WHOLE_FILE_LIMIT:
         raise UserError(f"{file} is over 1 GiB, the limit for CSV and for a JSON object; save it as JSONL or Parquet")
     try:
         with compression.opened(file) as opened:

@@ -6,13 +6,13 @@ import shutil
 import tempfile
 from typing import Any
 
+from raytune_vlm.credentials import without_secrets
 from raytune_vlm.errors import RunError
 from raytune_vlm.jobs.ray.runtime import environment
 from raytune_vlm.jobs.run.answer import Answerer
 from raytune_vlm.jobs.run.exported import read_recipe
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.mlflow_sync import MlflowSync
-from raytune_vlm.reporting.text import without_secrets
 from raytune_vlm.training.folder import RunFolder
 
 

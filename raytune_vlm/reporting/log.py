@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 
 from raytune_vlm import storage
-from raytune_vlm.reporting.text import without_secrets
+from raytune_vlm.credentials import without_secrets
 
 
 class Log:

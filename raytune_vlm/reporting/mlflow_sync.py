@@ -8,15 +8,17 @@ import itertools
 import os
 import re
 import time
-from importlib import metadata
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
-from raytune_vlm import storage
+from raytune_vlm import __version__, storage
+from raytune_vlm.credentials import without_secrets
 from raytune_vlm.reporting.settings import TrackingSettings
-from raytune_vlm.reporting.text import without_secrets
 from raytune_vlm.settings import fingerprint, flatten, parse_yaml
 from raytune_vlm.training.folder import RunFolder
-from raytune_vlm.training.journal import curves, line_order, tracked_lines
+from raytune_vlm.training.journal import Tail, curves, line_order
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "stopped": "KILLED"}
 _ARTIFACTS = ("recipe.yaml", "result.json", "report.html", "predictions.jsonl", "rejects.jsonl", "best.yaml")
@@ -27,10 +29,7 @@ def code_version() -> str:
     """The release, and a hash of the source that tells edits apart where there is no git."""
     root = os.path.dirname(os.path.dirname(__file__))
     source = [storage.digest(f"{root}/{name}") for name in storage.listing(root, True) if name.endswith(".py")]
-    try:
-        return f"{metadata.version('raytune-vlm')}+{fingerprint(source)[:10]}"
-    except metadata.PackageNotFoundError:  # shipped as a job's working directory
-        return fingerprint(source)[:10]
+    return f"{__version__}+{fingerprint(source)[:10]}"
 
 
 def mlflow_key(name: str) -> str:
@@ -48,7 +47,10 @@ class MlflowSync:
         self.settings, self.output = settings, output
         self._home = storage.locate(storage.parent(output))[1] if storage.is_local(output) else storage.user_cache()
         self._embedded = not os.environ.get("MLFLOW_TRACKING_URI")
-        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self._home}/mlflow.db"
+        quoted = self._home.replace("%", "%25").replace("?", "%3F")
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quoted}/mlflow.db"
+        self.expect: Callable[[int], None] = lambda size: None
+        self._tails: dict[str, Tail] = {}
         self.run_ids: dict[str, str] = {}
         self._delivered: dict[str, int] = {}
         self._client: Any = None
@@ -61,13 +63,15 @@ class MlflowSync:
         from mlflow import MlflowClient
 
         os.makedirs(self._home, exist_ok=True)
-        with FileLock(os.path.join(self._home, ".mlflow.lock")):  # two new runs must not both create the tables
+        self.expect(0)
+        lock = nullcontext() if self.uri.startswith("http") else FileLock(os.path.join(self._home, ".mlflow.lock"))
+        with lock:  # two new runs must not both create the tables
             client = MlflowClient(self.uri, self.uri)
             for number in itertools.count(1):  # a deleted experiment keeps its name, and is not ours to restore
                 name = self.settings.experiment + f"-{number}" * (number > 1)
                 if not (found := client.get_experiment_by_name(name)) or found.lifecycle_stage == "active":
                     break
-            artifacts = os.path.join(self._home, "mlartifacts") if self._embedded else None
+            artifacts = Path(self._home, "mlartifacts").as_uri() if self._embedded else None
             self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts)
         self._client, self._experiment_name, self._code = client, name, self._code or code_version()
 
@@ -89,6 +93,9 @@ class MlflowSync:
         params = [Param(key, str(value)[:500]) for key, value in values.items() if key not in run.data.params]
         for start in range(0, len(params), 100):
             client.log_batch(run.info.run_id, params=params[start : start + 100])
+        for key, value in values.items():  # MLflow never changes a parameter
+            if run.data.params.get(key, text := str(value)[:500]) != text:
+                client.set_tag(run.info.run_id, mlflow_key(f"raytune_vlm.now.{key}"), text)
         client.update_run(run.info.run_id, "RUNNING")
         self._delivered[folder.uri] = int(run.data.tags.get("raytune_vlm.delivered", -1))
         return run.info.run_id
@@ -106,11 +113,14 @@ class MlflowSync:
         from mlflow.entities import Metric, RunTag
 
         if folder.uri not in self._delivered:
+            self.expect(0)
             self.run_ids[folder.uri] = self._open(folder, record)
+            self._tails[folder.uri] = Tail(folder.uri, self.settings.every)
         run_id = self.run_ids[folder.uri]
-        lines = tracked_lines(folder.uri, self.settings.every)
+        lines, _ = self._tails[folder.uri].read()
         lines = [line for line in lines if line_order(line) > self._delivered[folder.uri]]
         for start in range(0, len(lines), 50):
+            self.expect(0)
             some = lines[start : start + 50]
             metrics = [
                 Metric(mlflow_key(name), value, int(line["time"] * 1000), line["step"])
@@ -134,10 +144,14 @@ class MlflowSync:
         self._client.log_batch(run_id, metrics, tags=[RunTag("raytune_vlm.status", result["status"])])
         for name in _ARTIFACTS:
             if storage.exists(folder.path(name)):
-                self._client.log_text(run_id, storage.read(folder.path(name)).decode(), name)
+                self.expect(len(content := storage.read(folder.path(name))))
+                self._client.log_text(run_id, content.decode(), name)
         if result.get("weights") and folder.uri == self.output:
-            with storage.fetched(folder.path(result["weights"])) as weights:
+            files = storage.listing(uri := folder.path(result["weights"]), True)
+            self.expect(sum(storage.info(storage.join(uri, name)).size for name in files))
+            with storage.fetched(uri) as weights:
                 self._client.log_artifacts(run_id, weights, result["weights"])
+        self.expect(0)
         self._client.set_terminated(run_id, _STATUS[result["status"]])
 
     def where(self) -> dict[str, Any]:

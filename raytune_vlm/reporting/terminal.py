@@ -1,7 +1,6 @@
 """The terminal, which shows our progress and results and nothing that libraries print."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -16,13 +15,9 @@ from rich.text import Text
 
 from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, TrialEndEvent, WarningEvent
 from raytune_vlm.reporting.log import Log
-from raytune_vlm.reporting.text import number, without_secrets
+from raytune_vlm.reporting.text import number, printable
 
 _LINE_SECONDS = 15  # between progress lines where there is no terminal to draw bars on
-
-
-def _printable(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", without_secrets(text))
 
 
 class Terminal:
@@ -66,7 +61,7 @@ class Terminal:
                 self.say(f"{prefix}Validation at step {step}: {scores}")
 
     def say(self, text: str, style: str | None = None) -> None:
-        self.console.print(_printable(text), style=style, soft_wrap=True)
+        self.console.print(printable(text), style=style, soft_wrap=True)
 
     def progress(self, name: str, done: int, total: int, detail: str = "") -> None:
         with self._lock:
@@ -97,7 +92,7 @@ class Terminal:
         for at, name in enumerate(header):
             table.add_column(Text(name), justify="right" if at else "left", overflow="fold")
         for row in rows:
-            table.add_row(*(Text(_printable(number(cell))) for cell in row))
+            table.add_row(*(Text(printable(number(cell))) for cell in row))
         self.console.print(table)
 
     def scores(self, columns: Mapping[str, Mapping[str, Any] | None]) -> None:

@@ -5,11 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from raytune_vlm.credentials import without_secrets as without_secrets
 from raytune_vlm.objectives.settings import Grpo, Objective
 
 
-def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
+def printable(text: str) -> str:
+    """With no secret, and no code that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", without_secrets(text))
 
 
 def number(value: Any) -> str:

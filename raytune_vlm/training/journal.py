@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from typing import Any
 
@@ -10,15 +11,56 @@ from raytune_vlm import storage
 _UPLOAD_SECONDS = 10
 
 
-def read_metrics(run: str) -> list[dict[str, Any]]:
-    """The complete lines; a kill may have cut the last one short."""
+def _parse(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(text.rpartition(b"\0")[2])  # a power cut can leave zeros where earlier lines were
+    except ValueError:
+        return None
+    return line if isinstance(line, dict) and isinstance(line.get("step"), int) and "time" in line else None
+
+
+def _whole_lines(run: str) -> list[bytes]:
+    """A kill may have cut the last one short."""
     uri = storage.join(run, "metrics.jsonl")
-    return [json.loads(line) for line in storage.read(uri).split(b"\n")[:-1]] if storage.exists(uri) else []
+    return storage.read(uri).split(b"\n")[:-1] if storage.exists(uri) else []
+
+
+def read_metrics(run: str) -> list[dict[str, Any]]:
+    """The lines that are complete and undamaged."""
+    return list(filter(None, map(_parse, _whole_lines(run))))
+
+
+def _is_tracked(line: dict[str, Any], every: int) -> bool:
+    return "validation" in line or line["step"] % every == 0
 
 
 def tracked_lines(run: str, every: int) -> list[dict[str, Any]]:
     """The lines that trackers get: all evaluations, and every so many steps."""
-    return [line for line in read_metrics(run) if "validation" in line or line["step"] % every == 0]
+    return [line for line in read_metrics(run) if _is_tracked(line, every)]
+
+
+class Tail:
+    """Reads a run's tracked lines as they come."""
+
+    def __init__(self, run: str, every: int) -> None:
+        self._uri, self._every = storage.join(run, "metrics.jsonl"), every
+        self._start, self._last = 0, b""  # the last line read, which holds a time and so is never written twice
+
+    def read(self) -> tuple[list[dict[str, Any]], bool]:
+        """The new lines, and whether they begin at the first, as they do once restarted workers have cut the file."""
+        if not (text := self._from(self._start)).startswith(self._last):
+            self._start, self._last, text = 0, b"", self._from(0)
+        from_first, end = not self._last, text.rfind(b"\n") + 1
+        lines = filter(None, map(_parse, text[len(self._last) : end].split(b"\n")[:-1]))
+        last = text.rfind(b"\n", 0, max(end - 1, 0)) + 1
+        self._start, self._last = self._start + last, text[last:end]
+        return [line for line in lines if _is_tracked(line, self._every)], from_first
+
+    def _from(self, start: int) -> bytes:
+        if not storage.exists(self._uri):
+            return b""
+        with storage.open_file(self._uri) as file:
+            return bytes(file.read_at(file.size() - start, start)) if start < file.size() else b""
 
 
 def line_order(line: dict[str, Any]) -> int:
@@ -41,23 +83,48 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class Journal:
-    """Appends on a local disk. Elsewhere it uploads the file whole, now and then and before each checkpoint."""
+class GrowingFile:
+    """Appends on a local disk. Elsewhere it uploads the file whole: now and then, and when it is flushed."""
 
-    def __init__(self, run: str, step: int, scored: bool) -> None:
-        """Lines after `step`, and its evaluation unless `scored`, are dropped: a resumed run writes them again."""
-        self._uri = storage.join(run, "metrics.jsonl")
-        self._lines = [line for line in read_metrics(run) if step and line_order(line) <= 2 * step + scored]
-        self.flush()
+    def __init__(self, uri: str, content: bytes) -> None:
+        self._uri, self._local = uri, storage.is_local(uri)
+        self._content = bytearray(b"" if self._local else content)
+        self._upload(content)
 
-    def add(self, line: dict[str, Any]) -> None:
-        self._lines.append(line := finite({**line, "time": round(time.time(), 3)}))
-        if storage.is_local(self._uri):
-            with open(storage.locate(self._uri)[1], "a") as file:
-                file.write(json.dumps(line) + "\n")
-        elif time.monotonic() - self._flushed > _UPLOAD_SECONDS:
-            self.flush()
+    def _upload(self, content: bytes) -> None:
+        started = time.monotonic()
+        storage.write(self._uri, content)
+        self._uploaded, now = len(content), time.monotonic()
+        self._due = now + max(_UPLOAD_SECONDS, 100 * (now - started))  # a long file may take a hundredth of the time
+
+    def append(self, content: bytes) -> None:
+        if self._local:
+            with open(storage.locate(self._uri)[1], "ab") as file:
+                file.write(content)
+        else:
+            self._content += content
+            if time.monotonic() > self._due:
+                self.flush()
 
     def flush(self) -> None:
-        storage.write_lines(self._uri, self._lines)
-        self._flushed = time.monotonic()
+        """What was added now survives a power cut."""
+        if self._local:
+            with open(storage.locate(self._uri)[1], "ab") as file:
+                os.fsync(file.fileno())
+        elif len(self._content) != self._uploaded:
+            self._upload(bytes(self._content))
+
+
+class Journal(GrowingFile):
+    def __init__(self, run: str, step: int, scored: bool) -> None:
+        """Lines after `step`, and its evaluation unless `scored`, are dropped: a resumed run writes them again."""
+        kept, steps = [], 0
+        for text in _whole_lines(run) if step else ():
+            if (line := _parse(text)) and line_order(line) <= 2 * step + scored:
+                kept.append(text.rpartition(b"\0")[2] + b"\n")
+                steps += "validation" not in line
+        self.lost = step - steps  # steps whose lines are damaged or gone
+        super().__init__(storage.join(run, "metrics.jsonl"), b"".join(kept))
+
+    def add(self, line: dict[str, Any]) -> None:
+        self.append(json.dumps(finite({**line, "time": round(time.time(), 3)})).encode() + b"\n")

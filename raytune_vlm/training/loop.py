@@ -15,7 +15,7 @@ import torch
 from raytune_vlm import storage
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
-from raytune_vlm.errors import RunError
+from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, Sink, WarningEvent
 from raytune_vlm.storage import checksums
 from raytune_vlm.tasks.model import Request
@@ -26,12 +26,15 @@ from raytune_vlm.training.evaluation import BATCH_SIZE, Tally
 from raytune_vlm.training.feed import Stream, stream_here
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import Journal, finite
+from raytune_vlm.training.leases import require_lease
 from raytune_vlm.training.memory import Budget
 from raytune_vlm.training.peers import Peers
 from raytune_vlm.training.phases import Phases
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
 from raytune_vlm.training.target_metrics import require_metrics
+
+_LEASE_CHECK_SECONDS = 2  # less than the workers of a process that takes the folder over need to start
 
 
 class Signal(enum.IntEnum):
@@ -61,6 +64,7 @@ class Loop:
     sweep_metric: str | None = None  # in a trial, what each evaluation must give
     scoring_budget: Budget | None = None  # default: twice the training budget
     references: str = ""  # a folder in which such runs share the log-probabilities of their references
+    lease: str = ""  # the driver's. Workers go on while it is paused, so they see for themselves that it holds.
 
     def __post_init__(self) -> None:
         self.task, self.train = self.engine.task, self.engine.train
@@ -71,20 +75,22 @@ class Loop:
         self._latest: tuple[int, Tally] | None = None
         self._non_ema: dict[str, Any] = {}  # what `_score_non_ema` gave at the same step
         self._spent = dict.fromkeys(("training", "waiting", "scoring", "saving"), 0.0)  # waiting is part of training
+        self._to_zero = self.peers.on_first(RunFolder(self.run).decays_to_zero, "reading run.json")
+        self._lease_checked = 0.0
         self.journal: Journal  # on rank 0 only
 
     def fit(self) -> dict[str, Any]:
         """Train from the latest checkpoint, and return what goes into result.json. Its times are this call's."""
         progress = self.checkpoints.restore(self.engine.state) or Progress()
         self._saved = progress.step
-        self.peers.on_first(lambda: self._open_journal(progress), "writing metrics.jsonl")
+        self._write(lambda: self._open_journal(progress), "writing metrics.jsonl")
         if progress.step:
             self._tell(NoteEvent(f"Resuming from step {progress.step}."))
         try:
             self._advance(progress)
             result = self._finish(progress)
         except _Stopped:
-            self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+            self._write(lambda: self.journal.flush(), "writing metrics.jsonl")
             result = {"status": "interrupted", "steps": progress.step, "before": progress.before}
         return result | {f"{stage}_seconds": seconds for stage, seconds in self._spent.items()}
 
@@ -96,8 +102,21 @@ class Loop:
         finally:
             self._spent[stage] += time.perf_counter() - started
 
+    def _write(self, action: Callable[[], None], doing: str, often: bool = False) -> None:
+        """Have rank 0 change the run's folder, if it is still ours."""
+
+        def write() -> None:
+            if not often or time.time() > self._lease_checked + _LEASE_CHECK_SECONDS:
+                require_lease(self.lease)
+                self._lease_checked = time.time()
+            action()
+
+        self.peers.on_first(write, doing)
+
     def _open_journal(self, progress: Progress) -> None:
         self.journal = Journal(self.run, progress.step, scored=not progress.scoring)
+        if (lost := self.journal.lost) > 0:
+            self._tell(WarningEvent(f"metrics.jsonl is damaged, and lacks {lost} step(s). Training is not affected."))
         if steps := self.phases.reference_steps:
             RunFolder(self.run).write_reference_steps(steps)
 
@@ -125,17 +144,17 @@ class Loop:
         step = next(steps)
         waited = time.perf_counter() - started
         phase, done = self.plan.locate(step.number)
-        lr = learning_rate(self.settings[phase], done + 1, self.plan.phases[phase].steps)
+        lr = learning_rate(self.settings[phase], done + 1, self.plan.phases[phase].steps, self._to_zero)
         seeds = np.random.SeedSequence([self.train.seed, step.number, self.peers.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
         if not (update := self.phases.updaters[phase](step, lr, self.settings[phase])).finite:
             names = [sample["id"] for samples in self.peers.gather(step.samples) for sample in samples]
-            kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
-            raise RunError(
-                f"the loss or its gradient is not finite (NaN) at step {step.number}, on the records "
-                f"{', '.join(names[:32])}{' and more' * (len(names) > 32)}. {kept}; "
-                f"{self._advice(step.number)}, with another output."
+            records = f"on the records {', '.join(names[:32])}{' and more' * (len(names) > 32)}"
+            raise self._diverged(
+                f"the loss or its gradient is not finite (NaN) at step {step.number}, {records}", step.number
             )
+        if step.number == self.plan.steps and not self.splits["validation"] and not self.phases.is_finite(step):
+            raise self._diverged(f"the loss is not finite (NaN) after step {step.number}", step.number + 1)
         waited, seconds = float(self.peers.table([waited]).max()), time.perf_counter() - started
         self._spent["training"] += seconds
         self._spent["waiting"] += min(waited, seconds)  # the slowest rank's wait, which may have begun before our step
@@ -144,6 +163,10 @@ class Loop:
         line |= {"samples_per_second": update.samples / seconds, "tokens_per_second": update.tokens / seconds}
         self._record(line | {"data_wait_seconds": waited})
         self._tell(ProgressEvent("Training", step.number, self.plan.steps, update.loss, update.figures.get("reward")))
+
+    def _diverged(self, what: str, step: int) -> RunError:
+        kept = f"The checkpoint of step {self._saved} is kept" if self._saved else "There is no checkpoint yet"
+        return RunError(f"{what}. {kept}; {self._advice(step)}, with another output or --overwrite.")
 
     def _advice(self, step: int) -> str:
         """For a loss that is not finite. No update comes before the first, so the learning rate cannot be its cause."""
@@ -193,7 +216,7 @@ class Loop:
 
     def _save(self, progress: Progress) -> None:
         with self._timed("saving"):
-            self.peers.on_first(lambda: self.journal.flush(), "writing metrics.jsonl")
+            self._write(lambda: self.journal.flush(), "writing metrics.jsonl")
             self.phases.flush()
             keep = progress.ranked()[: self.train.keep_best] + self.phases.reference_steps
             self.checkpoints.save(self.engine.state, progress, keep)
@@ -242,27 +265,36 @@ class Loop:
                 tally = self._latest[1] if self._latest and known else self._evaluate("validation")
                 result["after"] = tally.metrics(self.task)
                 self._write_predictions("predictions.jsonl", tally)
+                if not math.isfinite(result["after"].get("loss", 0)):  # no later step has shown what the last one did
+                    raise self._diverged(f"the loss is not finite (NaN) after step {chosen}", chosen + 1)
             if self.splits["test"]:
                 tally = self._evaluate("test")
                 result["test"] = tally.metrics(self.task)
                 self._write_predictions("test_predictions.jsonl", tally)
             with self._timed("saving"):
                 weights = self.engine.state.weights()
-                self.peers.on_first(lambda: self._write_weights(weights), "saving the weights")
+                self._write(lambda: self._write_weights(weights), "saving the weights")
         return finite(result | {"weights": self.engine.model.output_name})
 
     def _write_predictions(self, name: str, tally: Tally) -> None:
         if tally.predictions:
             uri = storage.join(self.run, name)
-            self.peers.on_first(lambda: storage.write_lines(uri, tally.in_order()), f"writing {name}")
+            self._write(lambda: storage.write_lines(uri, tally.in_order()), f"writing {name}")
 
     def _write_weights(self, weights: dict[str, torch.Tensor]) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            self.engine.model.save(folder, weights)
+            try:
+                self.engine.model.save(folder, weights)
+            except (UserError, RunError):
+                raise
+            except Exception as error:  # on a full disk, tokenizers and safetensors raise no OSError
+                raise RunError(
+                    f"saving the weights by way of {folder} failed: {error}. Run again to resume."
+                ) from error
             storage.copy_folder(folder, storage.join(self.run, self.engine.model.output_name))
 
     def _record(self, line: dict[str, Any]) -> None:
-        self.peers.on_first(lambda: self.journal.add(line), "writing metrics.jsonl")
+        self._write(lambda: self.journal.add(line), "writing metrics.jsonl", often=True)
         if "validation" in line:
             self._tell(EvaluationEvent(line["step"], self.plan.steps, finite(line["validation"])))
 

@@ -1,9 +1,10 @@
 """What a run's objectives decide: how steps are made, trained on and judged, and which model is the reference."""
 
 import itertools
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raytune_vlm.data.plan import Plan
@@ -84,6 +85,14 @@ class Phases:
                     yield from itertools.chain([None] * (not begun), steps)
                 first, begun = numbers.stop, True
         yield None
+
+    def is_finite(self, step: Step) -> bool:
+        """Whether the weights as they now are give a finite loss on a micro-batch of a step that has labels."""
+        if isinstance(self.objectives[-1], Grpo):
+            return True
+        agreed = (last := self.updaters[-1]).agree(replace(step, batches=step.batches[:1]))
+        own = [float(one) for _, sums in last.infer(agreed, Request()) for one in sums.values()]
+        return not self.peers.any(not all(map(math.isfinite, own)))
 
     def scoring_steps(self, plan: Plan) -> Iterator[Step]:
         return self._steps(plan, range(1, plan.steps + 1), False, self.objectives[-1])

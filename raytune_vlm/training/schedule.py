@@ -52,8 +52,11 @@ def is_scored(step: int, plan: Plan, scoring: EvalSettings) -> bool:
     return plan.ends_epoch(step, scoring.every_epochs)
 
 
-def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
-    """The rate of a phase's `step`, from 1. It peaks at the last step of warm-up and ends at the floor."""
+def learning_rate(settings: TrainSettings, step: int, total: int, to_zero: bool = False) -> float:
+    """The rate of a phase's `step`, from 1. It peaks at the last step of warm-up and ends at the floor.
+
+    A floor of 0 would waste the last step, so it lies one step later, except in runs that began `to_zero`.
+    """
     wanted = math.ceil(settings.warmup_ratio * total) if settings.warmup_steps is None else settings.warmup_steps
     warmup, peak, floor = min(max(wanted, 1), total), settings.lr, settings.min_lr
     one_cycle = settings.schedule == "one_cycle"
@@ -65,6 +68,6 @@ def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
         return floor + (peak - floor) * step / warmup
     if settings.schedule == "constant" or step == warmup:
         return peak
-    done = (step - warmup) / (total - warmup)
     floor = floor or (peak / 250_000 if one_cycle else 0)
+    done = (step - warmup) / (total - warmup + (0 if floor or to_zero else 1))
     return floor + (peak - floor) * (1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)

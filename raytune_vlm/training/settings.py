@@ -39,7 +39,7 @@ class Phase(Settings):
 
 class TrainSettings(Settings):
     epochs: int = Field(1, ge=1)
-    """Passes over the data."""
+    """Passes over the data. Raise it, or `max_steps`, to let a run go on."""
     max_steps: int | None = Field(None, ge=1)
     """Train for this many steps instead, however many epochs that is."""
     epoch_samples: int | None = Field(None, ge=1)
@@ -55,7 +55,7 @@ class TrainSettings(Settings):
     lr: float = Field(2e-4, gt=0)
     """The peak learning rate."""
     min_lr: float = Field(0, ge=0)
-    """The floor that warm-up starts from and decay ends at."""
+    """The floor that warm-up starts from and decay ends at. At 0, the last step stays just above it."""
     schedule: ScheduleName = "linear"
     """What follows warm-up. `one_cycle` rises along a cosine from lr / 25, then falls along one."""
     warmup_steps: int | None = Field(None, ge=0)

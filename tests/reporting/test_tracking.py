@@ -2,7 +2,9 @@
 
 import http.server
 import json
+import shutil
 import threading
+from contextlib import suppress
 
 import mlflow
 import pytest
@@ -36,16 +38,42 @@ def test_a_server_that_answers_500_gets_a_warning_and_the_backlog_comes_later(re
     monkeypatch.setattr(tracking, "_LAST_TRIES", 2)
     with http.server.HTTPServer(("127.0.0.1", 0), Broken) as server, monkeypatch.context() as patch:
         threading.Thread(target=server.serve_forever).start()
-        patch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{server.server_port}")
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://me:{'hunter2' * 40}@127.0.0.1:{server.server_port}")
         state = deliver(run, events)
         server.shutdown()
-    assert not state["delivered"] and "hunter2" not in str(state)
+    assert not state["delivered"] and "hunter2" not in str([state, events])
     assert [type(event) for event in events] == [WarningEvent] * 2
     first, second = deliver(run, experiment="mine", name="named"), deliver(run, experiment="mine")
     client = mlflow.MlflowClient(first["uri"])
     assert first == second and client.get_run(first["run_id"]).info.run_name == "named"
     assert client.get_run(first["run_id"]).info.experiment_id == client.get_experiment_by_name("mine").experiment_id
     assert [point.value for point in client.get_metric_history(first["run_id"], "loss")] == run.curve()
+
+
+def test_a_server_that_drips_its_answer_does_not_hold_the_end_of_a_run(recipe, monkeypatch):
+    run, events, over = fit(recipe, "train.max_steps=1", "data.validation=[]"), [], threading.Event()
+
+    class Dripping(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n")
+            with suppress(OSError):
+                while not over.wait(0.05):
+                    self.wfile.write(b" ")
+
+    monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 0.5)
+    with http.server.HTTPServer(("127.0.0.1", 0), Dripping) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        state = deliver(run, events)
+        over.set()
+    assert not state["delivered"] and "no answer in" in events[0].text and "again" in events[1].text
+
+
+def test_the_database_lies_beside_the_run_whatever_the_folders_name(recipe, tmp_path):
+    run = fit(recipe, "train.max_steps=1", "data.validation=[]")
+    run.folder = shutil.move(run.folder, (home := tmp_path / "my%20runs, what? #1") / "run")
+    assert deliver(run)["delivered"] and list(tmp_path.iterdir()) == [home]
+    assert (home / "mlflow.db").exists() and list(home.glob("mlartifacts/*/artifacts/recipe.yaml"))
 
 
 def test_mlflow_goes_on_after_its_run_or_experiment_is_deleted(recipe, monkeypatch):

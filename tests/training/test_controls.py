@@ -238,7 +238,7 @@ def test_an_earlier_adapter_that_does_not_fit_is_refused(recipe):
 @pytest.mark.parametrize(
     ("settings", "rates"),
     [
-        ({"schedule": "linear", "warmup_steps": 2}, [0.5, 1, 0.75, 0.5, 0.25, 0]),
+        ({"schedule": "linear", "warmup_steps": 2}, [0.5, 1, 0.8, 0.6, 0.4, 0.2]),
         ({"schedule": "constant", "warmup_ratio": 0.5}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
         ({"schedule": "cosine", "warmup_steps": 3, "min_lr": 0.4}, [0.6, 0.8, 1, 0.85, 0.55, 0.4]),
         ({"schedule": "one_cycle", "warmup_steps": 3}, [0.04, 0.52, 1, 0.75, 0.25, 4e-6]),

@@ -32,6 +32,7 @@ class TrainingSpec:
     untuned: str
     sweep_metric: str | None = None
     references: str = ""
+    lease: str = ""
 
     def loop(self, device: "torch.device", sink: Sink, **hooks: Any) -> "Loop":
         """Builds the model and the engine, in a process group that is already set up."""
@@ -42,7 +43,7 @@ class TrainingSpec:
 
         engine = Engine(self.task, self.train, self.layout, device, self.scale.gradient_checkpointing)
         budget, hooks["scoring_budget"] = self.budgets(engine.model, torch.distributed.get_world_size())
-        hooks |= {"sweep_metric": self.sweep_metric, "references": self.references}
+        hooks |= {"sweep_metric": self.sweep_metric, "references": self.references, "lease": self.lease}
         return Loop(engine, self.plan, self.splits, self.scoring, self.output, budget, sink, self.untuned, **hooks)
 
     def budgets(self, model: "TaskModel", workers: int) -> tuple[int, Budget | None]:

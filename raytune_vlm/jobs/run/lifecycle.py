@@ -1,5 +1,6 @@
 """The frame around a run or a sweep: its folder, signals, result and trackers."""
 
+import shlex
 import signal
 import threading
 import time
@@ -8,23 +9,26 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from raytune_vlm import storage
+from raytune_vlm.credentials import without_secrets
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.events import NoteEvent, Sink, WarningEvent
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import check_trials, checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.ray.spec import TrainingSpec
+from raytune_vlm.jobs.run.longer import is_longer, length_keys
+from raytune_vlm.jobs.run.overwrite import remove_run, require_overwritable
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.reporting.report import STAGES, write_report
 from raytune_vlm.reporting.terminal import Terminal, quiet
-from raytune_vlm.reporting.text import without_secrets
 from raytune_vlm.reporting.tracking import Follower
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.tasks.protocol import Task
-from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.folder import SCHEDULE, RunFolder
 from raytune_vlm.training.journal import read_metrics
 from raytune_vlm.training.layout import Layout
+from raytune_vlm.training.leases import LeaseLost, lease_over, require_lease
 
 
 @contextmanager
@@ -57,6 +61,7 @@ def recorded(
     started, earlier = time.monotonic(), {line["time"] for line in read_metrics(folder.uri)}
 
     def write() -> None:
+        require_lease(lease_over(folder.uri))
         lines = read_metrics(folder.uri)
         result.setdefault("steps", max((line["step"] for line in lines), default=0))
         result["seconds"] = round(time.monotonic() - started, 1)
@@ -67,6 +72,8 @@ def recorded(
 
     try:
         yield result
+    except LeaseLost:
+        raise
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             result["status"] = "interrupted"
@@ -80,6 +87,7 @@ def recorded(
 
 def deliver(follower: Follower, folder: RunFolder) -> dict[str, Any]:
     tracking = follower.finish()
+    require_lease(lease_over(folder.uri))
     result = (folder.result() or {}) | {"tracking": tracking}
     with suppress(OSError):  # the results are in the trackers; only this note of it is lost
         if "status" in result:
@@ -92,7 +100,9 @@ def show_outputs(terminal: Terminal, folder: RunFolder, result: dict[str, Any]) 
         terminal.say(f"Weights: {folder.path(result['weights'])}")
     terminal.say(f"Report:  {folder.path('report.html')}")
     if uri := result.get("tracking", {}).get("uri"):
-        terminal.say(f"MLflow:  {f'mlflow ui --backend-store-uri {uri}' if uri.startswith('sqlite') else uri}")
+        terminal.say(
+            f"MLflow:  {f'mlflow ui --backend-store-uri {shlex.quote(uri)}' if uri.startswith('sqlite') else uri}"
+        )
 
 
 def inputs_of(task: Task, splits: Splits) -> dict[str, str]:
@@ -109,12 +119,15 @@ def training_spec(recipe: Recipe, task: Task, splits: Splits, layout: Layout) ->
     untuned, plan = storage.join(cache, "scores-v2", f"{key}.json"), training_plan(recipe, task, splits)
     references = storage.join(cache, "references-v1", fingerprint(*start, splits.fingerprints()))
     settings = recipe.train, recipe.eval, recipe.scale
-    return TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned, references=references)
+    places = recipe.output, untuned, None, references, lease_over(recipe.output)
+    return TrainingSpec(task, *settings, layout, plan, splits.sets, *places)
 
 
 def require_same_settings(recipe: Recipe, sweep: bool = False) -> None:
+    """Trials are compared at equal lengths and evaluations. A single run's lengths are judged once it has its data."""
     values, chosen = (recipe.identity(changed_only, sweep) for changed_only in (False, True))
-    RunFolder(recipe.output).refuse_another("settings", values, chosen, recipe.free_keys())
+    free = [] if sweep else ["eval.every", "eval.every_epochs", *length_keys(values)]
+    RunFolder(recipe.output).refuse_another("settings", values, chosen, recipe.free_keys() + free)
 
 
 def require_same_inputs(recipe: Recipe, task: Task, splits: Splits, sink: Sink) -> None:
@@ -128,14 +141,15 @@ def require_same_inputs(recipe: Recipe, task: Task, splits: Splits, sink: Sink) 
     if not recipe.data.resume_if_changed:
         raise UserError(
             f"{folder.uri} holds a different run: {what}. Either the files have changed, or this release reads them "
-            "otherwise. Choose another output, or go on with today's samples by data.resume_if_changed=true."
+            "otherwise. Go on with today's samples by data.resume_if_changed=true; or choose another output, where "
+            "model.init_from can name this one; or start anew with --overwrite."
         )
     sink(WarningEvent(f"The run goes on from its checkpoint, although {what}."))
 
 
-def begin(recipe: Recipe, task: Task, splits: Splits, sweep: bool = False) -> None:
+def begin(recipe: Recipe, task: Task, splits: Splits, sweep: bool = False, schedule: int = SCHEDULE) -> None:
     saved = recipe.with_revision(task.revision).to_yaml()
-    RunFolder(recipe.output).begin(recipe.identity(sweep=sweep), inputs_of(task, splits), saved)
+    RunFolder(recipe.output).begin(recipe.identity(sweep=sweep), inputs_of(task, splits), saved, schedule)
 
 
 def run_in_folder(
@@ -143,12 +157,16 @@ def run_in_folder(
     runtime: Runtime,
     body: Callable[[Task, Splits, Terminal], None],
     has_trials_left: Callable[[], bool] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """What a run and a sweep share: check, take the folder, have `body` write result.json, track and report."""
     folder, sweep = RunFolder(recipe.output), has_trials_left is not None
-    require_same_settings(recipe, sweep)
+    if overwrite := overwrite and folder.holds_a_run():
+        require_overwritable(recipe)
+    else:
+        require_same_settings(recipe, sweep)
     with quiet() as (terminal, log), runtime:
-        task = checked_task(recipe, runtime.device(), terminal, resuming=True)
+        task = checked_task(recipe, runtime.device(), terminal, resuming=not overwrite)
         if sweep:
             check_trials(recipe, task, runtime.device())
         runtime.require_shared(recipe, output=True)
@@ -156,11 +174,15 @@ def run_in_folder(
         with folder.lease():
             splits = read_splits(task, recipe.data, runtime, terminal)
             if splits.faults:
-                splits.accept(terminal, None if folder.record() else folder.path("rejects.jsonl"))
-            training_plan(recipe, task, splits, recipe.tune.metric if sweep else None)
+                splits.accept(terminal, None if folder.holds_a_run() else folder.path("rejects.jsonl"))
+            plan = training_plan(recipe, task, splits, recipe.tune.metric if sweep else None)
+            if overwrite:  # only now, when nothing is left to refuse
+                runtime.require_room()
+                remove_run(folder)
+                folder.replace_record(recipe.identity(sweep=sweep), inputs_of(task, splits))
             require_same_inputs(recipe, task, splits, terminal)
-            result = folder.result() or {}
-            if result.get("status") != "finished" or (has_trials_left and has_trials_left()):
+            longer, result = is_longer(recipe, plan, terminal), folder.result() or {}
+            if longer or result.get("status") != "finished" or (has_trials_left and has_trials_left()):
                 runtime.require_room()
                 splits.accept(terminal, folder.path("rejects.jsonl"))
                 begin(recipe, task, splits, sweep)
@@ -173,6 +195,8 @@ def run_in_folder(
                 finally:
                     terminal.end()
                     runtime.stop()
+                    follower.stop()
+                    require_lease(lease_over(folder.uri))
                     result = deliver(follower, folder)
             else:
                 terminal.say(f"{folder.uri} has already finished; there is nothing to do.")
@@ -183,5 +207,5 @@ def run_in_folder(
             show_outputs(terminal, folder, result)
         else:
             where = "" if sweep else f" at step {result['steps']}"
-            terminal.say(f"Interrupted{where}. Run the same command to resume.")
+            terminal.say(f"Interrupted{where}. Run the same command{' without --overwrite' * overwrite} to resume.")
     return result

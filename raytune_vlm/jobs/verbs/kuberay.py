@@ -13,6 +13,7 @@ from raytune_vlm.jobs.run.names import by_name, is_recipe, listed
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
 from raytune_vlm.settings import apply_overrides, explain
 from raytune_vlm.training.settings import ScaleSettings
+from raytune_vlm.yaml_text import Dumper
 
 RAY_VERSION = "2.61.0"
 _LOADER_CPUS, _SHARED_MEMORY_GB, _MEMORY_GB = 2, 8, 32
@@ -24,7 +25,7 @@ _USER = {"runAsNonRoot": True, "runAsUser": 1001, "fsGroup": 1001, "seccompProfi
 _CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(Dumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

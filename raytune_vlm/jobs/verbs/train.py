@@ -17,10 +17,12 @@ from raytune_vlm.tasks.protocol import Task
 from raytune_vlm.training.folder import RunFolder
 
 
-def train(recipe: RecipeLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Prepare what is missing, train and evaluate; or resume. Returns what result.json holds."""
-    loaded = as_started(load_recipe(recipe, overrides))
-    return run_in_folder(loaded, runtime := Runtime(loaded.scale), functools.partial(_train, loaded, runtime))
+def train(recipe: RecipeLike, overrides: Iterable[str] = (), overwrite: bool = False) -> dict[str, Any]:
+    """Prepare what is missing, train and evaluate; or resume, unless told to `overwrite`. Returns result.json."""
+    loaded = load_recipe(recipe, overrides)
+    loaded = loaded if overwrite else as_started(loaded)
+    runtime = Runtime(loaded.scale)
+    return run_in_folder(loaded, runtime, functools.partial(_train, loaded, runtime), overwrite=overwrite)
 
 
 def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, terminal: Terminal) -> None:

@@ -23,16 +23,21 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.sweep.scheduler import Launch
 
 
-def tune(recipe: RecipeLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Sweep the recipe's `tune.space`; or resume. Returns what result.json holds."""
-    loaded = as_started(load_recipe(recipe, overrides))
+def tune(recipe: RecipeLike, overrides: Iterable[str] = (), overwrite: bool = False) -> dict[str, Any]:
+    """Sweep the recipe's `tune.space`; or resume, unless told to `overwrite`. Returns what result.json holds."""
+    loaded = load_recipe(recipe, overrides)
+    loaded = loaded if overwrite else as_started(loaded)
     if not loaded.tune.space:
         raise UserError("tune.space: name at least one key to search, such as {train.lr: {loguniform: [1e-5, 1e-3]}}")
     sweep = Sweep(loaded)
     # Only with its dashboard can Ray free the workers of a trial whose driver has died.
     runtime = Runtime(loaded.scale, loaded.tune.concurrency or 1, dashboard=True)
     return run_in_folder(
-        loaded, runtime, lambda _, splits, terminal: _Driver(sweep, runtime, terminal).run(splits), sweep.has_work
+        loaded,
+        runtime,
+        lambda _, splits, terminal: _Driver(sweep, runtime, terminal).run(splits),
+        sweep.has_work,
+        overwrite,
     )
 
 
@@ -64,7 +69,7 @@ class _Driver:
             # Trials that start together would each score the untuned model. One that runs alone does it for the rest.
             tally = judge_split(recipe, task, splits, "validation", runtime, sink)
             checksums.write_json(spec.untuned, tally.metrics(task))
-        begin(recipe, task, splits)
+        begin(recipe, task, splits, schedule=self.folder.schedule())
         return Launch(trial, spec, runtime.worker_resources(), splits.counts())
 
     def _best(self) -> Scored:

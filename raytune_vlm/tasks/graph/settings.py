@@ -1,10 +1,10 @@
 """The `graph` part of the recipe, and what the task adds to `model` and to a source."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, ValidationInfo, model_validator
 
+from raytune_vlm import credentials
 from raytune_vlm.data.settings import Source
 from raytune_vlm.models.settings import LoraSettings, ModelSettings
 from raytune_vlm.settings import NOT_IN_SHARDS, Settings, resolve_path
@@ -52,6 +52,13 @@ class GraphSource(Source):
     table: str | None = None
     """Read this table or view; `path` is then a SQLite file or a database's URL, without its password."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_variable(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("table") and credentials.holds_secret(str(values.get("path"))):
+            raise ValueError(f"{credentials.REFUSAL}: {PASSWORD_VARIABLE}")
+        return values
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         _refuse_idle(self, "images", "has no meaning for graphs")
@@ -63,8 +70,6 @@ class GraphSource(Source):
             _refuse_idle(self, "fields", f"cannot go with the format {self.format}, whose files have no header")
         if self.format == "smiles":
             _refuse_idle(self, "directed", "has no meaning for molecules")
-        if self.table and re.search(r"://[^:/]*:[^@]*@|\?.*(pass|pwd|token|secret)", self.path, re.IGNORECASE):
-            raise ValueError(f"the URL is saved with the run, so it may not hold a secret; use {PASSWORD_VARIABLE}")
         return self
 
 

@@ -131,8 +131,8 @@ def test_a_database_of_base64_rows_gives_the_same_graphs_and_its_changes_are_see
         (tmp_path / "graphs.db", "other", "has no table"),
         (tmp_path / "absent.db", name, "no database file"),
         ("sqlite://me:secret@/graphs.db", name, "may not hold credentials"),
-        ("sqlite://me:secret/too@/graphs.db", name, "may not hold a secret"),
-        ("sqlite:///graphs.db?password=secret", name, "may not hold a secret"),
+        ("sqlite://me:secret/too@/graphs.db", name, "credentials.*SQL_PASSWORD"),
+        ("sqlite:///graphs.db?password=secret", name, "may not hold credentials"),
     ]:
         with pytest.raises(UserError, match=message) as caught:
             read(tmp_path, path, "table", {"table": table})
