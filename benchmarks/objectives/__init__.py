@@ -1,0 +1,1 @@
+"""DPO and GRPO beside TRL: python -m benchmarks.objectives."""
