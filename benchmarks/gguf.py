@@ -57,6 +57,7 @@ def served(server: str, *flags: Any) -> Iterator[Ask]:
             return json.load(reply)
 
     command = [server, "--host", "127.0.0.1", "--port", port, "--jinja", "-c", 4096, "-np", 1, "-t", 1, *flags]
+    command += ["--device", "none", "--no-mmproj-offload"]  # on the CPU, as ours is
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
@@ -100,7 +101,6 @@ def answers(ask: Ask, prompts: list[Prompt]) -> Iterator[tuple[str, int]]:
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": prompt.text}]
         body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 12}
         reply = ask("v1/chat/completions", body)
-        print(reply["choices"][0]["message"]["content"], reply["timings"], file=sys.stderr, flush=True)
         yield reply["choices"][0]["message"]["content"].strip(), reply["usage"]["prompt_tokens"]
 
 
