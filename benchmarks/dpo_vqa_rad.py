@@ -31,11 +31,12 @@ def source(file: Path, records: list[Record], format: str) -> list[Record]:
     return [{"path": str(file), "format": format, "images": str(VQA.images)}]
 
 
-def answered(start: Path, questions: list[Record], output: Path) -> list[Record]:
+def answered(start: Path, questions: list[Record], output: Path, overrides: list[str]) -> list[Record]:
     """The questions, each with what a recipe's untuned model or a run `said`."""
     if not output.exists():
         asked = json.dumps(source(output.with_suffix(".asked.jsonl"), questions, "qa"))
-        run([sys.executable, "-m", "raytune_vlm", "predict", start, f"data.test={asked}", "--output", output])
+        changes = [f"data.test={asked}", *(one for one in overrides if one.startswith("scale."))]
+        run([sys.executable, "-m", "raytune_vlm", "predict", start, *changes, "--output", output])
     said = {line["id"]: line["prediction"] for line in map(json.loads, output.read_text().splitlines())}
     return [one | {"said": said[one["id"]]} for one in questions]
 
@@ -66,9 +67,10 @@ def measure(folder: Path, overrides: list[str]) -> None:
     ]
     images = sorted({one["image"] for one in questions})
     held = random.Random(0).sample(images, len(images) // 3)
-    recipe = VQA.recipe(folder / "cache", epochs=2) | {"fast": {"features": True}}
+    recipe = VQA.recipe(folder / "cache", epochs=2)
+    recipe["fast"] = {"features": True}  # for the first `predict` too, so that no image is encoded twice
     (untuned := folder / "untuned.yaml").write_text(yaml.safe_dump(recipe))
-    records = answered(untuned, questions, folder / "untuned.jsonl")
+    records = answered(untuned, questions, folder / "untuned.jsonl", overrides)
     train, before = ([one for one in records if (one["image"] in held) == side] for side in (False, True))
     closed = [one for one in before if one["answer"].lower() in OPPOSITE]
     pairs = {"train": own_errors(train), "validation": own_errors(before)}
@@ -80,7 +82,8 @@ def measure(folder: Path, overrides: list[str]) -> None:
     report("own errors", {key: result[key] for key in ("records", "steps", "before", "after")})
     commoner = max(fmean(one["answer"].lower() == word for one in closed) for word in OPPOSITE)
     report("yes against no", {"pairs": len(closed), **result["test"], "best_constant": commoner})
-    after = answered(folder / "dpo", [one for one in questions if one["image"] in held], folder / "tuned.jsonl")
+    unseen = [one for one in questions if one["image"] in held]
+    after = answered(folder / "dpo", unseen, folder / "tuned.jsonl", overrides)
     report("answers", {"questions": len(before), "before": accuracies(before), "after": accuracies(after)})
 
 
