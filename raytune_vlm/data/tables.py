@@ -161,9 +161,9 @@ def _jsonl_units(file: str, columns: json_layouts.Columns) -> Iterator[Unit]:
         elif start and storage.info(file).size <= WHOLE_FILE_LIMIT:
             line = opened.readline(LINE_LIMIT)
             value = None if opened.read(64).strip() or opened.read().strip() else _parse_line(line)
-            is_table = isinstance(value, dict) and columns(value)
-            if is_table and (rows := json_layouts.frame(file, value, columns, by_numbers=False)) is not None:
-                return inline_units(file, enumerate(rows, 1))
+            if isinstance(value, dict) and columns(value):
+                rows = json_layouts.frame(file, value, columns, by_numbers=False)
+                return _line_units(file) if rows is None else inline_units(file, enumerate(rows, 1))
     return _line_units(file)
 
 

@@ -10,7 +10,7 @@ from raytune_vlm.data.shards import Row, SampleSet, read_rows, write_shard
 from raytune_vlm.data.split import hold_out
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.run.lifecycle import begin
-from raytune_vlm.jobs.run.saved import as_started, checkpoint_of
+from raytune_vlm.jobs.run.saved import as_started, checkpoint_of, with_its_split
 from raytune_vlm.jobs.sweep.trials import Sweep
 from raytune_vlm.jobs.verbs.evaluate import _differences
 from raytune_vlm.recipe import load_recipe
@@ -51,6 +51,8 @@ def test_a_run_from_before_split_method_keeps_its_split(recipe_for, tmp_path):
     assert load_recipe(checkpoint_of(folder / "run", 2)[0]).data.split_method == "rank"
     sweep = Sweep(as_started(load_recipe(own, ["tune.space={train.lr: {choice: [0.1]}}"])))
     assert sweep.recipe.with_params({"output": str(tmp_path / "trial")}).data.split_method == "rank"
+    later = load_recipe(own, [f"model.init_from={folder}/run", f"output={tmp_path}/new"])
+    assert [with_its_split(one, resuming=False).data.split_method for one in (later, own)] == ["rank", None]
     begin(resumed.recipe, resumed.task, resumed.splits)
     assert ready_for(own).inputs() == began
     with pytest.raises(UserError, match="not those that it began with"):

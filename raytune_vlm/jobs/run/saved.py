@@ -9,14 +9,14 @@ from raytune_vlm.settings import parse_yaml
 from raytune_vlm.training.folder import RunFolder
 
 
-def with_its_split(recipe: Recipe) -> Recipe:
+def with_its_split(recipe: Recipe, resuming: bool = True) -> Recipe:
     """With the `split_method` of the run in its output folder, or else of the one that it starts from.
 
     Another would score a model on records that it was trained on. A recipe that names a method keeps it.
     """
     start = recipe.model.init_from if recipe.data.validation_share else None
-    runs = [] if recipe.data.split_method else [recipe.output, *([start, storage.parent(start)] if start else [])]
-    for run in runs:
+    runs = [recipe.output] * resuming + ([start, storage.parent(start)] if start else [])
+    for run in () if recipe.data.split_method else runs:
         if all(storage.exists(storage.join(run, name)) for name in ("run.json", "recipe.yaml")):
             file = storage.join(run, "recipe.yaml")
             method = parse_yaml(storage.read(file), file)["data"].get("split_method", "rank")

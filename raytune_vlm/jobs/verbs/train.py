@@ -8,7 +8,7 @@ from raytune_vlm.jobs.prepare.features import training_visits, with_features
 from raytune_vlm.jobs.prepare.splits import Splits, training_plan
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.lifecycle import recorded, run_in_folder, stop_on_signals, training_spec
-from raytune_vlm.jobs.run.saved import as_started
+from raytune_vlm.jobs.run.saved import as_started, with_its_split
 from raytune_vlm.recipe import Recipe, RecipeLike, load_recipe
 from raytune_vlm.reporting.examples import Scored
 from raytune_vlm.reporting.terminal import Terminal
@@ -20,7 +20,7 @@ from raytune_vlm.training.folder import RunFolder
 def train(recipe: RecipeLike, overrides: Iterable[str] = (), overwrite: bool = False) -> dict[str, Any]:
     """Prepare what is missing, train and evaluate; or resume, unless told to `overwrite`. Returns result.json."""
     loaded = load_recipe(recipe, overrides)
-    loaded = loaded if overwrite else as_started(loaded)
+    loaded = with_its_split(loaded, resuming=False) if overwrite else as_started(loaded)
     runtime = Runtime(loaded.scale)
     return run_in_folder(loaded, runtime, functools.partial(_train, loaded, runtime), overwrite=overwrite)
 

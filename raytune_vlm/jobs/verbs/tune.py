@@ -12,7 +12,7 @@ from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime, cores
 from raytune_vlm.jobs.run.judged import judge_split
 from raytune_vlm.jobs.run.lifecycle import begin, recorded, run_in_folder, stop_on_signals, training_spec
-from raytune_vlm.jobs.run.saved import as_started
+from raytune_vlm.jobs.run.saved import as_started, with_its_split
 from raytune_vlm.jobs.sweep.trials import Sweep, Trial
 from raytune_vlm.recipe import RecipeLike, load_recipe
 from raytune_vlm.reporting.examples import Scored
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def tune(recipe: RecipeLike, overrides: Iterable[str] = (), overwrite: bool = False) -> dict[str, Any]:
     """Sweep the recipe's `tune.space`; or resume, unless told to `overwrite`. Returns what result.json holds."""
     loaded = load_recipe(recipe, overrides)
-    loaded = loaded if overwrite else as_started(loaded)
+    loaded = with_its_split(loaded, resuming=False) if overwrite else as_started(loaded)
     if not loaded.tune.space:
         raise UserError("tune.space: name at least one key to search, such as {train.lr: {loguniform: [1e-5, 1e-3]}}")
     sweep = Sweep(loaded)
