@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from raytune_vlm import former_names
+from raytune_vlm import former_names, release
 from raytune_vlm.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.verbs.tune import tune
     from raytune_vlm.recipe import Recipe, load_recipe
 
-__version__ = "0.1.0"
+__version__ = release.VERSION
 __all__ = ["Recipe", "RunError", "UserError", "load_predictor", "load_recipe", "predict_input"]
 __all__ += ["chat", "check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
 __all__ += ["serve"]

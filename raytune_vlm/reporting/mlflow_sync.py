@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from raytune_vlm import __version__, storage
+from raytune_vlm import release, storage
 from raytune_vlm.credentials import without_secrets
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.settings import fingerprint, flatten, parse_yaml
@@ -29,7 +29,7 @@ def code_version() -> str:
     """The release, and a hash of the source that tells edits apart where there is no git."""
     root = os.path.dirname(os.path.dirname(__file__))
     source = [storage.digest(f"{root}/{name}") for name in storage.listing(root, True) if name.endswith(".py")]
-    return f"{__version__}+{fingerprint(source)[:10]}"
+    return f"{release.VERSION}+{fingerprint(source)[:10]}"
 
 
 def mlflow_key(name: str) -> str:

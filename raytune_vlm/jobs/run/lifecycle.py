@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from raytune_vlm import storage
@@ -100,9 +101,8 @@ def show_outputs(terminal: Terminal, folder: RunFolder, result: dict[str, Any]) 
         terminal.say(f"Weights: {folder.path(result['weights'])}")
     terminal.say(f"Report:  {folder.path('report.html')}")
     if uri := result.get("tracking", {}).get("uri"):
-        terminal.say(
-            f"MLflow:  {f'mlflow ui --backend-store-uri {shlex.quote(uri)}' if uri.startswith('sqlite') else uri}"
-        )
+        command = f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        terminal.say(f"MLflow:  {command if uri.startswith('sqlite') else uri}")
 
 
 def inputs_of(task: Task, splits: Splits) -> dict[str, str]:
@@ -119,8 +119,8 @@ def training_spec(recipe: Recipe, task: Task, splits: Splits, layout: Layout) ->
     untuned, plan = storage.join(cache, "scores-v2", f"{key}.json"), training_plan(recipe, task, splits)
     references = storage.join(cache, "references-v1", fingerprint(*start, splits.fingerprints()))
     settings = recipe.train, recipe.eval, recipe.scale
-    places = recipe.output, untuned, None, references, lease_over(recipe.output)
-    return TrainingSpec(task, *settings, layout, plan, splits.sets, *places)
+    spec = TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned, references=references)
+    return replace(spec, lease=lease_over(recipe.output))
 
 
 def require_same_settings(recipe: Recipe, sweep: bool = False) -> None:
