@@ -4,7 +4,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raytune_vlm import storage
@@ -13,6 +13,7 @@ from raytune_vlm.tasks.protocol import TaskPresenter
 from raytune_vlm.tasks.steps import load_sample
 from raytune_vlm.tasks.view import View
 
+Line = dict[str, Any]
 _EACH = 6  # of the best, and of the worst
 
 
@@ -29,20 +30,42 @@ class Scored:
 class Example:
     line: Mapping[str, Any]
     view: View = field(default_factory=View)
+    untuned: Mapping[str, Any] | None = None  # the same sample's line from before training
 
 
-def choose_examples(file: str, scored: Scored | None) -> dict[str, list[Example]]:
+def choose_examples(file: str, scored: Scored | None, untuned: str = "") -> dict[str, list[Example]]:
     """By heading. Where the predictions cannot be ranked, a spread of them as text."""
-    lines = [json.loads(line) for line in storage.read(file).splitlines()] if storage.exists(file) else []
+    lines = _lines(file)
+    before = _paired(lines, _lines(untuned) if untuned else [])
     if scored and lines:
         try:
-            return _ranked(lines, scored)
+            return _ranked(lines, before, scored)
         except Exception:  # in a task's own code, which must not cost a finished run its result
             logging.getLogger(__name__).exception("The report's predictions could not be ranked or illustrated.")
-    return {"Example predictions": [Example(line) for line in lines[:: len(lines) // (2 * _EACH) + 1]]}
+    spread = range(0, len(lines), len(lines) // (2 * _EACH) + 1)
+    return {"Example predictions": [Example(lines[at], untuned=before.get(at)) for at in spread]}
 
 
-def _ranked(lines: list[dict[str, Any]], scored: Scored) -> dict[str, list[Example]]:
+def _lines(file: str) -> list[Line]:
+    return [json.loads(line) for line in storage.read(file).splitlines()] if storage.exists(file) else []
+
+
+def _paired(lines: Sequence[Line], untuned: Sequence[Line]) -> dict[int, Line]:
+    """By place, since ids may repeat. There are none if the run went on with other samples."""
+    same = [(one["id"], one.get("target")) for one in lines] == [(one["id"], one.get("target")) for one in untuned]
+    return dict(enumerate(untuned)) if same else {}
+
+
+def _with_untuned(view: View, before: View) -> View:
+    """Each image also gets the places that the untuned model named on it."""
+    figures = list(view.figures)
+    for at, (figure, earlier) in enumerate(zip(view.figures, before.figures, strict=False)):
+        marks = [replace(mark, role="untuned") for mark in earlier.marks if figure.image and mark.role == "prediction"]
+        figures[at] = replace(figure, marks=[*marks, *figure.marks])
+    return replace(view, figures=figures)
+
+
+def _ranked(lines: list[Line], before: Mapping[int, Line], scored: Scored) -> dict[str, list[Example]]:
     """A sample without a target cannot be ranked, and is shown only where none has one."""
     places = _places(lines, scored.validation)
     answered = {at: scored.task.sort_key(line) for at, line in enumerate(lines) if line["target"] is not None}
@@ -54,8 +77,11 @@ def _ranked(lines: list[dict[str, Any]], scored: Scored) -> dict[str, list[Examp
 
     def example(at: int) -> Example:
         if at not in places:
-            return Example(lines[at])
-        return Example(lines[at], scored.task.illustrate(load_sample(*places[at]), lines[at]))
+            return Example(lines[at], untuned=before.get(at))
+        view = scored.task.illustrate(sample := load_sample(*places[at]), lines[at])
+        if at in before:
+            view = _with_untuned(view, scored.task.illustrate(sample, before[at]))
+        return Example(lines[at], view, before.get(at))
 
     if keys[order[0]] == keys[order[-1]]:
         heading = "Predictions, which all score the same" if answered else "Example predictions"

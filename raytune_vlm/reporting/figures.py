@@ -4,25 +4,71 @@ import base64
 import functools
 import io
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from raytune_vlm.data.images import decode
-from raytune_vlm.tasks.view import Cells, Figure, Mark
+from raytune_vlm.data.video import as_clip
+from raytune_vlm.tasks.view import Cells, Figure, Mark, Seen
 
 _SIDE = 400  # of the frame's longer edge, which is about its size on the page
 _PIXELS = 1000  # of the embedded picture's longer edge, for when it is enlarged
+_SEEN_PIXELS = 4096  # the same, of one that is shown as the model gets it
+_PAGE, _SCREEN = 1100, 900  # the room across and down; a picture beyond either is scrolled when it is enlarged
+_WHOLE = (0, 0, 1, 1)
 _MARGIN = 18  # around marks on a blank square
 
 
+class _Embedded(NamedTuple):
+    source: str
+    size: tuple[int, int]  # at which it stands on the page
+    file: tuple[int, int]
+
+
+def _source(image: Image.Image, **options: Any) -> str:
+    image.save(file := io.BytesIO(), "JPEG", **options)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 @functools.lru_cache(8)
-def _embedded(content: bytes) -> tuple[str, int, int]:
+def _embedded(content: bytes, seen: Seen | None) -> _Embedded:
+    """What a crop cuts off is kept, at the same scale, so that marks stay in their places."""
     image = decode(content)
-    width, height = image.size
-    image.thumbnail((_PIXELS, _PIXELS))
-    image.save(file := io.BytesIO(), "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}", width, height
+    file = image.size
+    if not seen:
+        image.thumbnail((_PIXELS, _PIXELS))
+        return _Embedded(_source(image, quality=80), _within(file, _SIDE), file)
+    (left, top, right, bottom), clip = seen.box, as_clip(content)
+    frames = (file[0] // clip.width, file[1] // clip.height) if clip else (1, 1)
+    size = round(frames[0] * seen.size[0] / (right - left)), round(frames[1] * seen.size[1] / (bottom - top))
+    image = image.resize(_within(size, min(max(size), _SEEN_PIXELS)), Image.Resampling.BICUBIC)
+    return _Embedded(_source(image, quality=90, subsampling=0), size, file)
+
+
+def _within(size: tuple[int, int], longer: int) -> tuple[int, int]:
+    width, height = (max(round(longer * side / max(size)), 1) for side in size)
+    return width, height
+
+
+def _sizes(figure: Figure, embedded: _Embedded) -> str:
+    file = "{} by {}".format(*embedded.file)
+    if not (seen := figure.seen):
+        return file
+    clip = as_clip(figure.image or b"")
+    what, original = f"{len(clip.indices)} frames of " if clip else "", figure.original or embedded.file
+    text = "The model gets {}{} by {}".format(what, *seen.size) + f" in {seen.tiles} tiles" * (seen.tiles > 1)
+    text += "; {} {} by {}.".format("they are stored at" if clip else "the file is", *original)
+    text += " The shaded part is cropped off." * (seen.box != _WHOLE)
+    return text + f" This copy is reduced to {_SEEN_PIXELS:,} pixels a side." * (max(embedded.size) > _SEEN_PIXELS)
+
+
+def _cropped_off(seen: Seen | None, width: int, height: int) -> str:
+    if not seen or seen.box == _WHOLE:
+        return ""
+    at = (round(share * side, 1) for share, side in zip(seen.box, (width, height) * 2, strict=True))
+    return f"M0 0H{width}V{height}H0z" + "M{0} {1}V{3}H{2}V{1}z".format(*at)
 
 
 def _cells(cells: Cells) -> dict[str, Any]:
@@ -62,15 +108,20 @@ def _shape(mark: Mark, width: float, height: float, margin: float, radius: float
 
 
 def draw(figure: Figure) -> dict[str, Any]:
-    source, wide, high = _embedded(figure.image) if figure.image else ("", 1, 1)
-    width, height = (max(round(_SIDE * side / max(wide, high)), 1) for side in (wide, high))
+    embedded = _embedded(figure.image, figure.seen) if figure.image else _Embedded("", (_SIDE, _SIDE), (0, 0))
+    source, shown = embedded.source, embedded.size
+    frame = _within(shown, max(max(shown), _SIDE))  # lines and labels are sized in it, so it is no wider than the page
+    width, height = _within(frame, round(max(frame) * min(_PAGE / frame[0], 1)))
     nodes = sum(mark.shape == "node" for mark in figure.marks)
     radius = round(min(max(50 / math.sqrt(nodes or 1), 4), 11), 1)
     order = ("line", "box", "arrow", "node", "point")
     marks = sorted(figure.marks, key=lambda mark: order.index(mark.shape))
     return {
         "source": source,
-        "size": f"{wide} by {high}" if source else "",
+        "size": _sizes(figure, embedded) if source else "",
+        "shown": shown,
+        "large": shown[0] > _PAGE or shown[1] > _SCREEN,
+        "cropped_off": _cropped_off(figure.seen, width, height),
         "width": width,
         "height": height,
         "radius": radius,

@@ -17,12 +17,22 @@ def _shortened(text: Any) -> str:
     return f"{text[:half]} [… {left_out:,} characters not shown …] {text[-half:]}" if left_out > 100 else text
 
 
+def _folded(text: str) -> tuple[str, str, str]:
+    """Its beginning, the middle that opens on a click, and its end. A short text has only the first."""
+    text = _shortened(text)
+    head = "".join(text[:120].splitlines(keepends=True)[:5])
+    tail = "".join(text[len(head) :][-240:].splitlines(keepends=True)[-6:])
+    middle = text[len(head) : len(text) - len(tail)]
+    return (head, middle, tail) if len(middle) > 100 or middle.count("\n") > 2 else (text, "", "")
+
+
 _pages = jinja2.Environment(loader=jinja2.PackageLoader("raytune_vlm.reporting"), autoescape=True, trim_blocks=True)
 _pages.filters |= {
     "number": number,
     "count": "{:,}".format,
     "duration": duration,
     "shortened": _shortened,
+    "folded": _folded,
     "without_secrets": without_secrets,
     "draw": draw,
 }

@@ -8,8 +8,9 @@ from raytune_vlm.reporting.charts import Chart, curve_chart, scatter_chart
 from raytune_vlm.reporting.examples import Scored, choose_examples
 from raytune_vlm.reporting.pages import write_page
 from raytune_vlm.reporting.rollouts import choose_groups
+from raytune_vlm.reporting.setup import read_setup
 from raytune_vlm.reporting.text import number, objective_names
-from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.folder import UNTUNED_PREDICTIONS, RunFolder
 from raytune_vlm.training.journal import curves, read_metrics
 
 STAGES = ("before", "plain", "after", "test")
@@ -92,10 +93,11 @@ def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | 
         "report",
         folder.uri,
         result=result,
+        setup=read_setup(folder, result),
         stages=stages,
         metrics=list(dict.fromkeys(name for scores in stages.values() for name in scores)),
         directions=scored.task.directions if scored else {"loss": "min"},
-        examples=choose_examples(folder.path("predictions.jsonl"), scored),
+        examples=choose_examples(folder.path("predictions.jsonl"), scored, folder.path(UNTUNED_PREDICTIONS)),
         groups=choose_groups(folder.path("rollouts"), result.get("steps", 0), scored),
         objectives=objective_names(scored.task.objectives, " of ") if scored and not trials else "",
         **values,

@@ -23,7 +23,7 @@ from raytune_vlm.models.footprint import Footprint, count
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
 from raytune_vlm.objectives.settings import Grpo
 from raytune_vlm.settings import fingerprint
-from raytune_vlm.tasks import kept_records, text_rewards
+from raytune_vlm.tasks import kept_records, resizing, text_rewards
 from raytune_vlm.tasks.protocol import Arrays, Batch, BuiltInReward, Placement, Sample, Task
 from raytune_vlm.tasks.rewards import Rewarder
 from raytune_vlm.tasks.view import Figure, Piece, View, pieces_of
@@ -173,11 +173,16 @@ class LanguageTask(Task):
         own = {title[row.get("desirable")]: self.pieces(row["tokens"], row["labelled"])}
         return {**own, **self.branch_texts(chat), **rejected}
 
+    def as_seen(self, figures: Sequence[Figure]) -> list[Figure]:
+        """All of one sample's images, each with the size that the processor gives it."""
+        return [resizing.as_seen(figure, self.tokeniser, len(figures)) for figure in figures]
+
     def view(self, sample: Sample) -> View:
         row = sample.row
-        figures = [Figure(sample.image(key)) for key in row["images"]]
-        shown = (key for one in rejected_of(sample)[:1] for key in one.row["images"] if key not in row["images"])
-        figures += [Figure(sample.image(key), caption="With the rejected answer") for key in shown]
+        figures = self.as_seen([Figure(sample.image(key)) for key in row["images"]])
+        for keys in (one.row["images"] for one in rejected_of(sample)[:1]):
+            others = self.as_seen([Figure(sample.image(key), caption="With the rejected answer") for key in keys])
+            figures += [figure for key, figure in zip(keys, others, strict=True) if key not in row["images"]]
         trained = sum(sum(one.row["labelled"]) for one in with_branches([sample]))
         return View(figures, self.passages(sample), {"tokens": len(row["tokens"]), "trained": trained})
 

@@ -24,7 +24,7 @@ class Mark:
 
     shape: Literal["point", "box", "node", "line", "arrow"]
     at: Sequence[float]
-    role: Literal["context", "target", "prediction", "rejected"] = "context"
+    role: Literal["context", "target", "prediction", "rejected", "untuned"] = "context"
     label: str = ""  # drawn, so keep it short
     hint: str = ""  # shown under the pointer
 
@@ -38,11 +38,22 @@ class Cells:
 
 
 @dataclass(frozen=True)
+class Seen:
+    """How a model gets an image, or each frame of a clip. Padding does not count."""
+
+    size: tuple[int, int]  # width and height in pixels, of all its tiles together
+    box: tuple[float, float, float, float] = (0, 0, 1, 1)  # the part that a crop leaves, as a mark's `at`
+    tiles: int = 1
+
+
+@dataclass(frozen=True)
 class Figure:
     image: bytes | None = None  # an encoded image; without one, the marks are drawn on a blank square
     marks: Sequence[Mark] = ()
     cells: Cells | None = None
     caption: str = ""
+    seen: Seen | None = None  # with it, the image is drawn at that size
+    original: tuple[int, int] | None = None  # the file's width and height, where `image` has others
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ class Tally:
         ordered = sorted(self.predictions, key=lambda one: one["place"])
         return [{key: value for key, value in one.items() if key != "place"} for one in ordered]
 
+    def outcome(self, task: TaskScorer) -> dict[str, Any]:
+        """What the cache keeps of an untuned model."""
+        return {"metrics": self.metrics(task), "predictions": self.in_order()}
+
     def examples(self, count: int) -> str:
         """A line each for predictions spread evenly over the split."""
         ordered = self.in_order()

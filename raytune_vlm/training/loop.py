@@ -24,7 +24,7 @@ from raytune_vlm.training.checkpoints import Checkpoints, Progress
 from raytune_vlm.training.engine import WIDER_PRECISION, Engine
 from raytune_vlm.training.evaluation import BATCH_SIZE, Tally
 from raytune_vlm.training.feed import Stream, stream_here
-from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.folder import UNTUNED_PREDICTIONS, RunFolder
 from raytune_vlm.training.journal import Journal, finite
 from raytune_vlm.training.leases import require_lease
 from raytune_vlm.training.memory import Budget
@@ -56,7 +56,7 @@ class Loop:
     run: str
     budget: int
     sink: Sink
-    untuned: str  # a file in which runs that start from the same model share its scores
+    untuned: str  # a file in which runs that start from the same model share its scores and predictions
     stream: Stream = stream_here
     signal: Callable[[], Signal] = lambda: Signal.NONE
     stopping: Callable[[], bool] = lambda: False  # asked during an evaluation, which `signal` is not
@@ -242,10 +242,13 @@ class Loop:
             return whole
 
     def _score_untuned(self) -> dict[str, float]:
-        metrics = self.peers.on_first(lambda: checksums.read_json(self.untuned), "reading the cache")
-        if not metrics:
-            metrics = self._evaluate("validation", untrained=True).metrics(self.task)
-            self.peers.on_first(lambda: checksums.write_json(self.untuned, metrics), "writing the cache")
+        entry = self.peers.on_first(lambda: checksums.read_json(self.untuned), "reading the cache")
+        if not entry:
+            entry = self._evaluate("validation", untrained=True).outcome(self.task)
+            self.peers.on_first(lambda: checksums.write_json(self.untuned, entry), "writing the cache")
+        metrics, uri = entry["metrics"], storage.join(self.run, UNTUNED_PREDICTIONS)
+        if lines := entry["predictions"]:
+            self._write(lambda: storage.write_lines(uri, lines), f"writing {UNTUNED_PREDICTIONS}")
         require_metrics(metrics, self.train.best_metric, self.sweep_metric)
         self._record({"step": 0, "validation": metrics, "seconds": self._spent["scoring"]})
         return metrics

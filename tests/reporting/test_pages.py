@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_a_preview_shows_each_sample_with_only_its_answer_trained(colours, visit
     picture.click()
     assert picture.bounding_box()["width"] == 1200
     page.mouse.click(1150, 28)  # on Close
-    assert picture.bounding_box()["width"] == 400
+    assert picture.bounding_box()["width"] == 64
 
 
 def test_a_preview_of_unusable_data_still_lists_the_rejects(colours, visit, tmp_path):
@@ -125,6 +126,36 @@ def test_a_report_ranks_predictions_and_puts_each_beside_its_own_picture(colours
     assert page.locator(".problem").inner_text() == HOSTILE
 
 
+def test_a_report_names_its_settings_and_has_the_untuned_answers_even_from_the_cache(colours, visit, tmp_path):
+    records = json.loads((tmp_path / "colours.json").read_text())
+    long = [one | {"question": "first " + "the top\n" * 60 + "last"} for one in records]
+    (tmp_path / "colours.json").write_text(json.dumps(long))
+    first = reported(colours | {"output": str(tmp_path / "first")}, "train.max_steps=1")
+    run = reported(colours, "train.max_steps=2", "train.lr=0.3")
+    assert run.lines("validation")[0]["seconds"] == 0  # it did not score the untuned model itself
+    file = run.folder / "untuned_predictions.jsonl"
+    assert file.read_text() == (first.folder / file.name).read_text()
+    untuned = {one["target"]: one["prediction"] for one in map(json.loads, file.read_text().splitlines())}
+    assert untuned != (tuned := {one["target"]: one["prediction"] for one in run.predictions()})
+    page = visit(run.folder / "report.html")
+    assert colours["model"]["name"] in page.inner_text("#model")
+    settings = dict(table(page, "settings"))
+    assert (settings["train.lr"], settings["lora.rank"], settings["data.train.0.path"]) == ("0.3", "4", "colours.json")
+    for card in page.locator(".card").all():
+        _, *answers, target = card.locator(".passage").all_text_contents()
+        assert answers == [one[target].replace("\0", "").replace("\r", "\n") for one in (untuned, tuned)]
+    for shown in (page, visit(raytune_vlm.preview(colours))):
+        prompt = shown.locator(".card .passage").first
+        assert re.search(r"first.*more.*last", prompt.inner_text(), re.S) and prompt.inner_text().count("top") < 12
+        prompt.locator("summary").click()
+        assert prompt.inner_text().count("top") == 60
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[::-1]))  # as if the samples had changed
+    for _ in ("of other samples", "absent, as in an earlier release"):
+        (examples,) = choose_examples(str(run.folder / "predictions.jsonl"), None, str(file)).values()
+        assert [one.untuned for one in examples] == [None] * 6
+        file.unlink(missing_ok=True)
+
+
 def test_a_prediction_whose_sample_is_in_doubt_gets_no_picture(colours, tmp_path, monkeypatch):
     ready, file = ready_for(colours), tmp_path / "predictions.jsonl"
     file.write_text(json.dumps({"id": HOSTILE, "prediction": "red", "target": "blue"}))
@@ -159,6 +190,7 @@ def test_a_sweeps_report_has_its_leaderboard_curves_and_parameters(recipe_for, v
     dots = page.locator("#parameters .chart", has_text="loss by train.lr").locator("circle").all()
     (left, worst), (middle, _), (right, best) = sorted((d.bounding_box()["x"], d.bounding_box()["y"]) for d in dots)
     assert (middle - left) / (right - left) == approx(2 / 3, abs=0.01) and best > worst  # on a log scale
+    assert dict(table(page, "settings"))["train.lr"] == "0.01" and page.locator("h4.untuned").count() == 7
     assert "over all trials" in page.inner_text("body")
 
 

@@ -46,6 +46,21 @@ def test_a_screenshot_has_its_box_its_click_and_its_dropped_tokens(recipe_for, v
     assert page.locator(".card .passage").first.inner_text() == HOSTILE
 
 
+def test_marks_keep_their_places_on_a_page_that_the_processor_crops(recipe_for, visit, tmp_path):
+    folder = tiny_documents.write_pages(tmp_path / "pages", [0])
+    record = {"words": [{"text": "red", "bbox": [30, 20, 54, 60]}], "qa_pairs": [["what", "red"]]}
+    (tmp_path / "pages/meta/00.json").write_text(json.dumps(record))
+    recipe = with_data(recipe_for("llava"), "document", {"path": folder, "format": "cream"})
+    recipe["model"]["processor"] = {"size": {"shortest_edge": 240}, "do_center_crop": True, "crop_size": 240}
+    page = visit(raytune_vlm.preview(recipe | {"document": {"inputs": "both"}}, output=tmp_path / "page.html"))
+    picture = page.locator(".picture > svg")
+    assert "gets 240 by 240; the file is 60 by 80. The shaded part" in page.inner_text(".picture figcaption")
+    assert [picture.bounding_box()[side] for side in ("width", "height")] == approx([240, 320], abs=1.5)
+    assert shares(page.locator(".box path"), picture) == approx(BOX, abs=0.02)
+    shaded = "(path, ys) => ys.map(y => path.isPointInFill(new DOMPoint(100, 400 * y)))"
+    assert page.locator(".cropped").evaluate(shaded, [0.11, 0.14, 0.86, 0.89]) == [True, False, False, True]
+
+
 def test_a_page_has_its_ocr_boxes(recipe_for, home, visit, tmp_path):
     folder = tiny_documents.write_pages(tmp_path / "pages", [0])
     record = {"words": [{"text": HOSTILE[:25], "bbox": [30, 20, 54, 60]}], "qa_pairs": [["<script>", "red"]]}
@@ -55,6 +70,7 @@ def test_a_page_has_its_ocr_boxes(recipe_for, home, visit, tmp_path):
     page = visit(raytune_vlm.preview(recipe))
     assert shares(page.locator(".box path"), page.locator(".picture > svg")) == approx(BOX, abs=0.02)
     assert page.locator(".box title").text_content() == HOSTILE[:25] and "red" in page.inner_text(".sample .trained")
+    assert re.search(r"The model gets \d+ by \d+; the file is 60 by 80", page.inner_text(".picture figcaption"))
     page = visit(reported(recipe).folder / "report.html")
     assert page.locator(".card image").count() == 1 and page.locator(".card .passage").first.inner_text() == "<script>"
 

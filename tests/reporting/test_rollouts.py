@@ -15,7 +15,7 @@ from raytune_vlm.reporting.terminal import Terminal
 from raytune_vlm.tasks.steps import drawn_sample
 from raytune_vlm.training.folder import RunFolder
 from tests.browser import HOSTILE, shares
-from tests.gui_data import SHORT, write_showui
+from tests.gui_data import SHORT, steps_of, write_showui
 from tests.harness import ready_for
 
 pytestmark = pytest.mark.slow
@@ -65,6 +65,18 @@ def test_each_rollout_s_click_is_drawn_on_the_screenshot_of_its_visit(screens, v
         assert card.locator(".rollouts .passage").all_inner_texts() == texts
         assert f"click: 1 · distance: - · {HOSTILE}: {HOSTILE}" in card.inner_text()
     assert not moved.locator("image").count() and "The first 16 of 20 rollouts" in moved.inner_text()
+
+
+def test_the_untuned_click_is_drawn_beside_the_tuned_one(screens, visit):
+    ready, folder = ready_for(screens), RunFolder(screens["output"])
+    samples = steps_of(ready, training=False, split="validation")[0].samples
+    for name, click in {"predictions.jsonl": "[0.25, 0.5]", "untuned_predictions.jsonl": "[0.75, 0.1]"}.items():
+        storage.write_lines(folder.path(name), [one | {"prediction": click} for one in samples])
+    write_report(folder, {"status": "finished", "steps": 5}, Scored(ready.task, ready.sets["validation"]))
+    card = visit(folder.path("report.html")).locator(".card").first
+    for role, place in {"prediction": [0.25, 0.5], "untuned": [0.75, 0.1]}.items():
+        left, top, right, bottom = shares(card.locator(f".point.{role} circle"), card.locator(".picture > svg"))
+        assert [(left + right) / 2, (top + bottom) / 2] == approx(place, abs=0.01)
 
 
 def test_the_card_names_each_phase_s_objective(screens, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 from raytune_vlm import storage
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.search import Params
-from raytune_vlm.training.folder import RunFolder
+from raytune_vlm.training.folder import UNTUNED_PREDICTIONS, RunFolder
 from raytune_vlm.training.journal import read_metrics
 
 ENDED = ("finished", "stopped", "failed")
@@ -84,10 +84,11 @@ class Sweep:
         best, theirs = ranked[0], ranked[0].folder.result() or {}
         beside = storage.join(storage.parent(self.folder.uri), f"{storage.name(self.folder.uri)}-best")
         storage.write(self.folder.path("best.yaml"), self.recipe_of(best, beside).to_yaml().encode())
-        for name in ("adapter", "model", "predictions.jsonl"):
+        predictions = "predictions.jsonl", UNTUNED_PREDICTIONS
+        for name in ("adapter", "model", *predictions):
             storage.delete(self.folder.path(name))
         storage.copy_folder(best.folder.path(theirs["weights"]), self.folder.path(theirs["weights"]))
-        if storage.exists(best.folder.path("predictions.jsonl")):
-            storage.copy(best.folder.path("predictions.jsonl"), self.folder.path("predictions.jsonl"))
+        for name in (name for name in predictions if storage.exists(best.folder.path(name))):
+            storage.copy(best.folder.path(name), self.folder.path(name))
         kept = {key: theirs[key] for key in ("steps", "before", "plain", "after", "test", "weights") if key in theirs}
         return result | kept | {"best": best.summary()}

@@ -68,7 +68,7 @@ class _Driver:
         if self.runtime.runs > 1 and recipe.eval.before and not checksums.read_json(spec.untuned):
             # Trials that start together would each score the untuned model. One that runs alone does it for the rest.
             tally = judge_split(recipe, task, splits, "validation", runtime, sink)
-            checksums.write_json(spec.untuned, tally.metrics(task))
+            checksums.write_json(spec.untuned, tally.outcome(task))
         begin(recipe, task, splits, schedule=self.folder.schedule())
         return Launch(trial, spec, runtime.worker_resources(), splits.counts())
 

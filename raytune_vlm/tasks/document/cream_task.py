@@ -144,7 +144,8 @@ class CreamTask(DocumentTask):
             (rows, columns), size = visit.view.shape, self.config["vision"]["patch_size"]
             painted = paint(decode(sample.image(sample.row["images"][0])), page, example)
             image = inputs.resized(painted, rows, columns, size)
-            figures = [shown.Figure(as_file(image), caption=f"{columns} x {rows} patches of {size} pixels")]
+            caption, seen = f"{columns} x {rows} patches of {size} pixels", shown.Seen(image.size)
+            figures = [shown.Figure(as_file(image), caption=caption, seen=seen, original=painted.size)]
         if items := visit.view.items:
             facts["OCR tokens"] = f"{len(items.tokens)}, the limit" if items.overflowed else len(items.tokens)
         return shown.View(figures, display.cream_passages(visit, self.writer), facts)

@@ -64,8 +64,8 @@ def view(stored: Sample, chat: Sample, passages: dict[str, Sequence[Piece]]) -> 
         facts["components"] = sum(len(set(one.groups.flat)) for one in cells)
         facts["dropped"] = sum(int((~one.kept).sum()) for one in cells)
     figures = [
-        Figure(chat.image(key), marks[at], cells[at] if cells else None, captions[at])
-        for at, key in enumerate(row["images"])
+        Figure(chat.image(key), marks[at], cells[at] if cells else None, captions[at], original=tuple(size))
+        for at, (key, size) in enumerate(zip(row["images"], example["sizes"], strict=True))
     ]
     return View(figures, passages, facts)
 

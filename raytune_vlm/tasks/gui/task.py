@@ -183,7 +183,8 @@ class GuiTask(LanguageTask):
 
     def view(self, sample: Sample) -> View:
         chat, _ = visit(self.viewer, sample, training=True, selects=bool(self.options.selection.ratio))
-        return display.view(sample, chat, self.passages(chat))
+        view = display.view(sample, chat, self.passages(chat))
+        return replace(view, figures=self.as_seen(view.figures))
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         return display.illustrate(sample, without_thoughts(prediction))

@@ -60,7 +60,7 @@ def test_two_workers_equal_a_plain_loop(trained, recipe):
 def test_the_run_folder_and_the_terminal(trained):
     run, _, seen = trained
     files = "adapter checkpoints metrics.jsonl predictions.jsonl recipe.yaml rejects.jsonl"
-    files += " report.html result.json run.json train.log"
+    files += " report.html result.json run.json train.log untuned_predictions.jsonl"
     assert sorted(file.name for file in run.folder.iterdir()) == files.split()
     assert run.result["records"] == {"train": 22, "validation": 7, "test": 0, "rejected": 0}
     assert (run.result["status"], run.result["steps"], run.curve("step")[0]) == ("finished", 6, 0)

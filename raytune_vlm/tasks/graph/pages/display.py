@@ -17,7 +17,7 @@ from raytune_vlm.tasks.graph.tokenising.vocabulary import EOS, PAD
 from raytune_vlm.tasks.protocol import Sample
 from raytune_vlm.tasks.view import Figure, Kind, Piece, View
 
-MAX_TOKENS = 2000  # that a passage spells out
+MAX_TOKENS = 2000  # that a passage spells out, from its two ends
 
 
 def _drawing(collator: Collator, sample: Sample, drawn: Drawn) -> Drawing:
@@ -77,12 +77,13 @@ def _passage(collator: Collator, positions: list[tuple[np.ndarray, Kind, str]]) 
     """A row of tokens takes a line."""
     names, end = collator.fitted.vocabulary.tokens, " " if collator.options.tokens == "flat" else "\n"
     most = max(MAX_TOKENS // collator.tokeniser.slots, 1)
+    half, left_out = most // 2, max(len(positions) - most, 0)
     parts: list[tuple[str, Kind]] = []
-    for row, kind, floats in positions[:most]:
+    for at, (row, kind, floats) in enumerate(positions[:half] + positions[half + left_out :]):
+        if left_out and at == half:
+            parts += [(f"{left_out:,} more positions", "image"), (end, "given")]
         text = " ".join(names[token] for token in row.tolist() if token != PAD)
         parts += [(f"{text} ", kind), (floats, "image"), (end, "given")] if floats else [(text + end, kind)]
-    if len(positions) > most:
-        parts.append((f"and {len(positions) - most:,} more positions", "image"))
     return [Piece("".join(text for text, _ in run), kind) for kind, run in itertools.groupby(parts, itemgetter(1))]
 
 
