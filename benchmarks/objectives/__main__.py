@@ -55,7 +55,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             work, file = WORK[name], Path(scratch, "train.jsonl")
             work.write(file, arguments.pairs, arguments.records)
-            sizes = arguments.peer_micro_batches or [work.peer_micro_batch]
+            sizes = arguments.peer_micro_batches or work.peer_sizes
             peer = min(peer_seconds(name, file, size, arguments.peer_records or work.batch_size) for size in sizes)
             if not arguments.peer_only:
                 compare(name, file, peer)

@@ -65,7 +65,7 @@ class Workload:
     records: int
     epochs: int
     batch_size: int  # pairs or prompts
-    peer_micro_batch: int  # pairs or rollouts; the fastest of those tried
+    peer_sizes: tuple[int, ...]  # of TRL's micro-batch, in pairs or rollouts; the fastest counts
     new_tokens: int = 0  # of a rollout, under GRPO
 
     def write(self, file: Path, pairs: Path, count: int | None = None) -> None:
@@ -85,8 +85,8 @@ class Workload:
 
 
 WORK = {
-    "dpo-images": Workload(SMOLVLM, _chart_pairs, 32, epochs=3, batch_size=8, peer_micro_batch=1),
-    "grpo-images": Workload(SMOLVLM, _screenshots, 32, epochs=1, batch_size=4, peer_micro_batch=2, new_tokens=32),
-    "dpo-text": Workload(SMOLLM, _text_pairs, 16, epochs=1, batch_size=8, peer_micro_batch=1),
-    "grpo-text": Workload(SMOLLM, _instructions, 16, epochs=1, batch_size=4, peer_micro_batch=4, new_tokens=64),
+    "dpo-images": Workload(SMOLVLM, _chart_pairs, 48, epochs=3, batch_size=8, peer_sizes=(1, 4)),
+    "grpo-images": Workload(SMOLVLM, _screenshots, 48, epochs=1, batch_size=4, peer_sizes=(2, 8), new_tokens=32),
+    "dpo-text": Workload(SMOLLM, _text_pairs, 24, epochs=1, batch_size=8, peer_sizes=(1, 2)),
+    "grpo-text": Workload(SMOLLM, _instructions, 24, epochs=1, batch_size=4, peer_sizes=(4, 8), new_tokens=64),
 }
