@@ -214,10 +214,44 @@ def kuberay(
         bool, typer.Option("--serve", help="Print a RayService for the recipe's run, or for the URIs of runs.")
     ] = False,
     replicas: Replicas = 1,
+    cpu_image: Annotated[str | None, typer.Option(help="The head's. Default: --image, tagged cpu for gpu.")] = None,
+    namespace: Annotated[str | None, typer.Option(help="Default: the one that kubectl uses.")] = None,
+    gpus_per_pod: Annotated[int | None, typer.Option(help="At most. Default: 8; with --serve, 1.")] = None,
+    service_account: Annotated[str | None, typer.Option(help="For every pod.")] = None,
+    node_selector: Annotated[
+        list[str] | None, typer.Option(help="key=value, for the workers; may be repeated.")
+    ] = None,
+    toleration: Annotated[list[str] | None, typer.Option(help="key=value:effect, likewise.")] = None,
+    pull_secret: Annotated[list[str] | None, typer.Option(help="A Secret for pulling images; may be repeated.")] = None,
+    model_cache: Annotated[str | None, typer.Option(help="A ReadWriteMany claim that keeps downloaded models.")] = None,
+    queue: Annotated[str | None, typer.Option(help="A LocalQueue of Kueue. The cluster then has a fixed size.")] = None,
+    mlflow: Annotated[str | None, typer.Option(help="An MLflow server's address, as the head reaches it.")] = None,
+    patch: Annotated[str | None, typer.Option(help="A YAML file to merge into the manifest.")] = None,
+    check: Annotated[bool, typer.Option(help="Check the recipe against its model, and size the pods from it.")] = True,
 ) -> None:
     """Print a RayJob sized from the recipe. It sweeps if the recipe has a `tune.space`, and otherwise trains."""
     others, changes = _runs_and_overrides(overrides or []) if serve else ([], overrides or [])
-    print(api.kuberay([recipe, *others] if serve else recipe, changes, image, name, serve, replicas), end="")
+    text = api.kuberay(
+        [recipe, *others] if serve else recipe,
+        changes,
+        image,
+        name,
+        serve,
+        replicas,
+        cpu_image=cpu_image,
+        namespace=namespace,
+        gpus_per_pod=gpus_per_pod,
+        service_account=service_account,
+        node_selector=node_selector or (),
+        tolerations=toleration or (),
+        pull_secrets=pull_secret or (),
+        model_cache=model_cache,
+        queue=queue,
+        mlflow=mlflow,
+        patch=patch,
+        check=check,
+    )
+    print(text, end="")
 
 
 def main() -> None:

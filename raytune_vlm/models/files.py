@@ -5,6 +5,8 @@ import functools
 import glob
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,7 @@ _INDEX = ".index.json"
 _WEIGHTS = ("*.safetensors",)
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _OLDER_WEIGHTS = ("pytorch_model*.bin",)  # as ShowUI's are; transformers lets such a file hold tensors and nothing else
+_unread = ContextVar("weights_unread", default=False)
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,20 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> str
         raise UserError(f"model.name: '{name}' is not a folder, and the hub did not give it: {reason}") from None
 
 
+@contextmanager
+def weights_unread() -> Iterator[None]:
+    """For checking a model that will not run here. Its weights are not hashed, and so have an empty key."""
+    token = _unread.set(True)
+    try:
+        yield
+    finally:
+        _unread.reset(token)
+
+
 def digest_files(folder: str, patterns: tuple[str, ...] = _WEIGHTS) -> str:
     """A hash of the files' content. Weights are large, so a hash is remembered while size and time stay the same."""
+    if _unread.get() and patterns != _SMALL:
+        return ""
     digests = []
     for file in _matching(folder, patterns):
         uri = storage.join(folder, file)
@@ -144,7 +159,7 @@ def record_base(adapter: str, files: ModelFiles) -> None:
 
 def check_base(adapter: str | None, files: ModelFiles) -> list[str]:
     """Refuse a base whose folder now holds other weights. Returns a note if another one may have been named."""
-    if not adapter:
+    if not adapter or not files.weights_key:
         return []
     (base, commit), saved = trained_on(adapter), storage.read_json(storage.join(adapter, _BASE))
     if saved and base == files.name and not commit and saved["weights"] != files.weights_key:

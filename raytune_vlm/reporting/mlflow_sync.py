@@ -7,6 +7,7 @@ retry or a resume leaves one run with each metric once.
 import itertools
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -42,11 +43,16 @@ def mlflow_key(name: str) -> str:
 class MlflowSync:
     name = "MLflow"
 
-    def __init__(self, settings: TrackingSettings, output: str) -> None:
+    def __init__(self, settings: TrackingSettings, output: str, in_output: bool = False) -> None:
+        """With `in_output` and no server, the database is temporary, and is copied to the output as each run ends."""
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # before MLflow is imported
         self.settings, self.output = settings, output
         self._home = storage.locate(storage.parent(output))[1] if storage.is_local(output) else storage.user_cache()
         self._embedded = not os.environ.get("MLFLOW_TRACKING_URI")
+        self._copy = storage.join(output, "mlflow.db") if in_output and self._embedded else None
+        if self._copy:  # a later start makes it anew from the folder
+            self._scratch = tempfile.TemporaryDirectory()
+            self._home = self._scratch.name
         quoted = self._home.replace("%", "%25").replace("?", "%3F")
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quoted}/mlflow.db"
         self.expect: Callable[[int], None] = lambda size: None
@@ -142,6 +148,13 @@ class MlflowSync:
             if value is not None
         ]
         self._client.log_batch(run_id, metrics, tags=[RunTag("raytune_vlm.status", result["status"])])
+        if not self._copy:  # which lies among these files already
+            self._log_files(folder, run_id, result)
+        self._client.set_terminated(run_id, _STATUS[result["status"]])
+        if self._copy:
+            storage.copy(os.path.join(self._home, "mlflow.db"), self._copy)
+
+    def _log_files(self, folder: RunFolder, run_id: str, result: dict[str, Any]) -> None:
         for name in _ARTIFACTS:
             if storage.exists(folder.path(name)):
                 self.expect(len(content := storage.read(folder.path(name))))
@@ -152,11 +165,10 @@ class MlflowSync:
             with storage.fetched(uri) as weights:
                 self._client.log_artifacts(run_id, weights, result["weights"])
         self.expect(0)
-        self._client.set_terminated(run_id, _STATUS[result["status"]])
 
     def where(self) -> dict[str, Any]:
         moved = {} if self._experiment_name == self.settings.experiment else {"experiment": self._experiment_name}
-        return {"uri": without_secrets(self.uri), "run_id": self.run_ids.get(self.output), **moved}
+        return {"uri": without_secrets(self._copy or self.uri), "run_id": self.run_ids.get(self.output), **moved}
 
 
 def flatten_recipe(folder: RunFolder) -> dict[str, Any]:

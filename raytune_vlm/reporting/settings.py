@@ -10,6 +10,8 @@ from raytune_vlm.settings import Location, Settings
 class TrackingSettings(Settings):
     mlflow: bool = True
     """Record in MLflow: the server in MLFLOW_TRACKING_URI, or else `mlflow.db` beside the run's folder."""
+    mlflow_in_output: bool = False
+    """Without a server, give the run an `mlflow.db` of its own, in its folder. `kuberay` sets this."""
     experiment: str = "raytune_vlm"
     """MLflow's experiment, and the Weights & Biases project."""
     name: str | None = None

@@ -34,7 +34,7 @@ class Follower:
 
     def __init__(self, settings: TrackingSettings, output: str, sink: Sink) -> None:
         self.output, self.sink = output, sink
-        self.mlflow = MlflowSync(settings, output) if settings.mlflow else None
+        self.mlflow = MlflowSync(settings, output, settings.mlflow_in_output) if settings.mlflow else None
         self._trackers: list[Tracker] = [self.mlflow] if self.mlflow else []
         require_extras(settings)
         self._trackers += [TensorBoardSync(settings, output)] if settings.tensorboard else []

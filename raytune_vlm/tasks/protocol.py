@@ -49,6 +49,9 @@ class TaskReader(ABC):
     def reader_key(self, source: Any) -> str:
         """Changes with anything, besides the source's own settings and records, that would change its rows."""
 
+    def check_source(self, source: Any, labelled: bool) -> None:
+        """Raise what `units` would of the source's settings, without opening it. For a machine that lacks the data."""
+
     @abstractmethod
     def units(self, source: Any, labelled: bool) -> Iterator[Unit]:
         """Cut a source into units that can be read apart from each other."""

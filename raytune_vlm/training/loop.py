@@ -275,7 +275,7 @@ class Loop:
                 result["test"] = tally.metrics(self.task)
                 self._write_predictions("test_predictions.jsonl", tally)
             with self._timed("saving"):
-                weights = self.engine.state.weights()
+                weights = self.engine.state.weights(keep=self.peers.rank == 0)
                 self._write(lambda: self._write_weights(weights), "saving the weights")
         return finite(result | {"weights": self.engine.model.output_name})
 

@@ -86,8 +86,10 @@ class State:
             for key in ("weight", *self._keys(parameter)):
                 yield name, key, self._get(parameter, key)
 
-    def weights(self, key: str = "weight") -> dict[str, torch.Tensor]:
-        return {name: self._get(parameter, key) for name, parameter in self._parameters.items()}
+    def weights(self, key: str = "weight", keep: bool = True) -> dict[str, torch.Tensor]:
+        """Every rank must take part, but one that has no use for a whole model need not `keep` it."""
+        gathered = ((name, self._get(parameter, key)) for name, parameter in self._parameters.items())
+        return {name: value for name, value in gathered if keep}
 
     def set_weights(self, weights: Mapping[str, torch.Tensor], key: str = "weight") -> None:
         for name, value in weights.items():

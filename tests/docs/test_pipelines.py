@@ -67,6 +67,15 @@ def test_a_familys_recipe(shipped, tmp_path, name):
     assert run.loop.plan.sets[0].features and run.result["after"]["loss"] < run.result["before"]["loss"]
 
 
+def test_qwen_vl_on_8_gpus(shipped, tmp_path):
+    places = []
+    for split in ("train", "validation"):
+        write_screens(tmp_path / "data", split, 1)
+        places += [f"data.{split}.0.path={tmp_path}/data/{split}.json", f"data.{split}.0.images={tmp_path}/data/images"]
+    run = fit(shipped("qwen-vl-8-gpus", "qwen3vl", *places, "scale={workers: 1}").to_dict())
+    assert run.result["after"]["loss"] < run.result["before"]["loss"]
+
+
 def test_paper_reviews(shipped, tmp_path):
     papers = [{"Title": f"T{n}", "Abstract": f"A{n}", "Text": "red " * n, "Reviews": [REVIEW] * 2} for n in range(4)]
     (tmp_path / "data").mkdir()
@@ -108,6 +117,7 @@ def test_every_recipe_is_run_by_some_test():
         return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
 
     run = {"visual-chat", "paper-reviews", "preference-tuning", "receipts", "sweep", "gui-reinforcement", *FAMILIES}
+    run |= {"qwen-vl-8-gpus"}
     run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
     for task, tests in (("gui", test_gui_training), ("document", test_document)):
         run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}

@@ -28,6 +28,14 @@ def deliver(run, events=None, **settings):
     ).finish()
 
 
+def test_a_database_in_the_output_holds_the_whole_run(recipe):
+    state = deliver(run := fit(recipe), mlflow_in_output=True)
+    assert state["uri"] == str(run.folder / "mlflow.db") and not (run.folder.parent / "mlflow.db").exists()
+    client = mlflow.MlflowClient(f"sqlite:///{state['uri']}")
+    assert client.get_run(state["run_id"]).info.status == "FINISHED"
+    assert [point.value for point in client.get_metric_history(state["run_id"], "loss")] == run.curve()
+
+
 class Broken(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_error(500)

@@ -116,7 +116,11 @@ def feedback(source: ChatSource) -> Feedback:
     return "answers"
 
 
-def _check_settings(source: ChatSource, form: Format) -> None:
+def check_source(source: ChatSource) -> None:
+    form = find_format(source.format)
+    if source.format in FORMATS:
+        inputs = [names if isinstance(names, str) else names[0] for names in form.inputs]
+        check_fields(source.fields, [*inputs, *form.answer[:1], *form.optional, *_ANY], source.format)
     judged = source.format in FORMATS and form.feedback != "answers"
     if source.answer and judged and form.feedback != "prompts":
         raise UserError(f"{source.path}: the format '{source.format}' has no use for `answer`; see `fields`")
@@ -127,12 +131,9 @@ def _check_settings(source: ChatSource, form: Format) -> None:
 
 
 def units(source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
+    check_source(source)
     form = find_format(source.format)
     inputs = [[names] if isinstance(names, str) else list(names) for names in form.inputs]
-    if source.format in FORMATS:
-        known = [*(names[0] for names in inputs), *form.answer[:1], *form.optional, *_ANY]
-        check_fields(source.fields, known, source.format)
-    _check_settings(source, form)
     if form.inputs is _ASKED:  # whichever layout it has
         inputs[0].extend(source.fields.values())
     if source.prompt:  # a table must have the columns that it names

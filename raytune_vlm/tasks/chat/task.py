@@ -72,6 +72,9 @@ class ChatTask(LanguageTask):
     def feedback(cls, source: ChatSource) -> Feedback:
         return formats.feedback(source)
 
+    def check_source(self, source: ChatSource, labelled: bool) -> None:
+        formats.check_source(source)
+
     def units(self, source: ChatSource, labelled: bool) -> Iterator[tables.Unit]:
         return formats.units(source, labelled)
 

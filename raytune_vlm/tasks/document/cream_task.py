@@ -2,14 +2,13 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raytune_vlm.data.images import Picture, as_file, decode
 from raytune_vlm.data.shards import Row, number
-from raytune_vlm.data.tables import Unit
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.models.footprint import Footprint
@@ -81,10 +80,10 @@ class CreamTask(DocumentTask):
         sizes = [self.config[key] for key in ("max_patches", "max_ocr_tokens", "max_text_tokens", "queries")]
         return fingerprint(plan.text.text_key, plan.llm and plan.llm.text_key, sizes, self._feature_widths())
 
-    def units(self, source: DocumentSource, labelled: bool) -> Iterator[Unit]:
+    def check_source(self, source: DocumentSource, labelled: bool) -> None:
         for task in sorted(source.tasks.keys() - {"qa", "question", "caption"}) if self.blueprint.llm else ():
             raise UserError(f"{source.path}: the task `{task}` trains Cream's own decoder; leave out model.llm")
-        return super().units(source, labelled)
+        super().check_source(source, labelled)
 
     def _feature_widths(self) -> dict[str, int]:
         vision = self.config["vision"] or {}

@@ -106,7 +106,11 @@ class DocumentTask(Task):
     def feedback(cls, source: DocumentSource) -> Feedback:
         return source.feedback
 
+    def check_source(self, source: DocumentSource, labelled: bool) -> None:
+        find_format(source.format)
+
     def units(self, source: DocumentSource, labelled: bool) -> Iterator[Unit]:
+        self.check_source(source, labelled)
         return find_format(source.format).units(source, labelled)
 
     def read(self, record: Any, source: DocumentSource, images: ImageReader, labelled: bool) -> Sequence[Row]:

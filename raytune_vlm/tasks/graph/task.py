@@ -141,6 +141,11 @@ class GraphTask(Task):
         unread = self.options.declared(NOT_IN_SHARDS)
         return fingerprint(_READER_VERSION, self.options.for_key(exclude=unread), plug_in_source(source.format))
 
+    def check_source(self, source: GraphSource, labelled: bool) -> None:
+        from raytune_vlm.tasks.graph.readers.formats import check_source
+
+        check_source(source, self.options)
+
     def units(self, source: GraphSource, labelled: bool) -> Iterator[Unit]:
         from raytune_vlm.tasks.graph.readers.formats import units
 

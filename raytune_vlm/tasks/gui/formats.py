@@ -52,7 +52,7 @@ def action_space_of(source: GuiSource) -> str | None:
     return source.action_space or usual.get(source.format)
 
 
-def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Unit]:
+def check_source(source: GuiSource, labelled: bool) -> None:
     form = find_format(source.format)
     for key in ("box", "units", "turns", "task", "action_space", "feedback"):
         if key not in form.settings and getattr(source, key) != GuiSource.model_fields[key].default:
@@ -61,6 +61,11 @@ def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Un
         check_fields(source.fields, [*form.fields, "id"], source.format)
     if source.format == "table" and labelled and not (source.box and source.units):
         raise UserError(f"{source.path}: say how its boxes are written, as in `box: xyxy` and `units: pixels`")
+
+
+def units(source: GuiSource, labelled: bool, history: int) -> Iterator[tables.Unit]:
+    check_source(source, labelled)
+    form = find_format(source.format)
     if form.read in (screenagent.read_click, screenagent.read_step):
         if source.images:
             raise UserError(f"{source.path}: ScreenAgent's screenshots are in each task's folder; remove `images`")

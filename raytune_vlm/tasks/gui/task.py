@@ -113,11 +113,15 @@ class GuiTask(LanguageTask):
     def feedback(cls, source: GuiSource) -> Feedback:
         return source.feedback
 
-    def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
+    def check_source(self, source: Any, labelled: bool) -> None:
         if source.action_space and source.action_space not in (spaces := self.options.prompts.spaces()):
             raise UserError(
                 f"action_space: there is no '{source.action_space}'; {suggest(source.action_space, spaces)}"
             )
+        formats.check_source(source, labelled)
+
+    def units(self, source: Any, labelled: bool) -> Iterator[tables.Unit]:
+        self.check_source(source, labelled)
         return formats.units(source, labelled, self.options.history.steps)
 
     def read(self, record: Any, source: Any, images: ImageReader, labelled: bool) -> Sequence[Row]:

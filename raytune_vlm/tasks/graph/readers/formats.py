@@ -36,7 +36,7 @@ def _own_format(name: str) -> Callable[[Any], Any] | None:
     return None if name in FORMATS else plug_in(name, FORMATS, "format")
 
 
-def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
+def check_source(source: GraphSource, options: GraphOptions) -> None:
     _own_format(source.format)  # an unknown format is named before anything else about the source
     check_fields(source.fields, SPELLINGS, source.format)
     for names, formats in _FORMATS_OF.items():
@@ -55,6 +55,10 @@ def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool
         raise UserError(
             f"{source.path}: `dataset` is for tables with a graph in each record; download it and give `path`"
         )
+
+
+def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
+    check_source(source, options)
     if source.format in BY_FOLDER:
         return stored_units(source, options, cache, _parse_folder(source, options, cache), labelled)
     return _record_units(source, options, cache, labelled)
