@@ -22,7 +22,7 @@ OF_7B = "model.name=qwen/7b", "model.processor={}"
 
 @pytest.fixture(scope="module", autouse=True)
 def hub_cache(tmp_path_factory):
-    """The hub is off, and its cache has Qwen2.5-VL at two of its real sizes, without weights."""
+    """The hub is off, and its cache has Qwen2.5-VL with its 7B and its 72B decoder, without weights."""
     cache, (config, processor) = tmp_path_factory.mktemp("hub"), qwen2_5_vl_7b()
     large = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64}
     for name, sizes in (
@@ -70,13 +70,22 @@ def test_it_refuses_what_check_would(overrides, message):
         job(*OF_7B, *overrides, check=True)
 
 
+@pytest.mark.parametrize(("task", "form"), [("gui", "showui"), ("document", "docvqa"), ("graph", "node_link")])
+def test_every_task_is_checked_without_its_data(task, form):
+    recipe = {"task": task, "model": {} if task == "graph" else {"name": "qwen/7b"}, "output": "s3://b/run"}
+    recipe["data"] = {"train": [{"path": "s3://b/train.json", "format": form}]}
+    assert yaml.safe_load(kuberay(recipe))["kind"] == "RayJob"
+    with pytest.raises(UserError, match=f"did you mean '{form}'"):
+        kuberay(recipe, [f"data.train.0.format={form}x"])
+
+
 def test_pods_grow_with_the_model(capfd):
     lora = gib(job(*OF_7B, check=True))
     assert "Each GPU must hold 17 GiB" in capfd.readouterr().err
     full = "model.name=qwen/72b", "model.processor={}", "lora={rank: 0}", "scale.zero=3", "scale.workers=32"
     sharded, offloaded = gib(job(*full, check=True)), gib(job(*full, "scale.offload_optimizer=true", check=True))
     served = gib(job(*OF_7B, check=True, serve=True))
-    billions = 73.4e9 / 2**30
+    billions = 73e9 / 2**30
     assert lora == [232, 22, 36] and served == [34, 8, 36]
     assert sharded[0] > 4 * billions and sharded[2] == pytest.approx(20 + 6 * billions, abs=2)
     assert offloaded[0] - sharded[0] == pytest.approx(18 * billions * 8 / 32, abs=2)  # a pod's share of Adam's state
