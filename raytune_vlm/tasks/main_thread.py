@@ -53,6 +53,9 @@ def _serve(connection: Connection, parent: psutil.Process) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C lets the step finish
+    signal.signal(signal.SIGTERM, lambda *_: None)  # so does this, which still ends the programs that a function starts
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     threading.Thread(target=follow, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while work := connection.recv():

@@ -1,13 +1,16 @@
 """Joins the Ray cluster that a job was submitted to, or starts a private instance on this machine."""
 
 import copy
+import functools
 import glob
 import os
 import secrets
+import signal
 import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -45,6 +48,7 @@ _IDLE_RAY = {
 }
 # Ray's workers otherwise run at niceness 15, where any other program, Ray's own daemons too, stalls a training step.
 _FAIR_SHARE = {"RAY_worker_niceness": "0"}
+_FREE_PORTS = {"DASHBOARD_METRIC_PORT": "0", "AUTOSCALER_METRIC_PORT": "0"}
 _TOKEN = secrets.token_hex(32)  # one a process, because Ray keeps the first it reads
 _WORKER_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -80,6 +84,33 @@ def private_home(folder: str) -> str:
     return folder
 
 
+@contextmanager
+def _on_free_ports() -> Iterator[None]:
+    """The usual ones belong to the user's own Ray. `ray.init` has no argument for its agent's."""
+    from ray._private import parameter
+
+    usual = parameter.RayParams
+    parameter.RayParams = functools.partial(usual, dashboard_agent_listen_port=0)  # type: ignore[assignment, misc]
+    try:
+        with environment(_FREE_PORTS):
+            yield
+    finally:
+        parameter.RayParams = usual  # type: ignore[misc]
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Processes started in the block, and theirs, have SIGTERM blocked.
+
+    Slurm, systemd and `timeout` send it to every process of a job, and the driver needs Ray to save and stop.
+    """
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 class Runtime:
     """Ray starts when it is first needed, and stops on leaving the `with` block if it was started here."""
 
@@ -109,11 +140,15 @@ class Runtime:
         import ray
 
         variables = {name: os.environ.get(name, value) for name, value in _WORKER_DEFAULTS.items()}
+        handler = signal.getsignal(signal.SIGTERM)
         if self.local:
-            self._start_here(variables)
+            with _on_free_ports(), _deaf_to_sigterm():
+                self._start_here(variables)
         elif not ray.is_initialized():
             ray.init(runtime_env={"env_vars": {k: v for k, v in variables.items() if k not in os.environ}})
             self._stack.callback(ray.shutdown)
+        if threading.current_thread() is threading.main_thread():  # Ray's own handler treats SIGTERM as a crash
+            signal.signal(signal.SIGTERM, handler if callable(handler) else lambda *_: sys.exit(1))
         self.started = True
 
     def _start_here(self, variables: dict[str, str]) -> None:
@@ -138,6 +173,7 @@ class Runtime:
                 object_store_memory=min(psutil.virtual_memory().total // 10, 4 << 30),
                 include_dashboard=self._dashboard,
                 dashboard_host="127.0.0.1",
+                dashboard_port=0,
                 runtime_env={"env_vars": variables},
                 **logs,
             )
@@ -227,7 +263,9 @@ def _shut_down(daemons: set[psutil.Process]) -> None:
     """A worker that is already exiting when Ray stops can hang for good, so end what is left of our own instance."""
     import ray
 
-    family = reaper.family_of(daemons)
+    family, node = reaper.family_of(daemons), ray._private.worker._global_node
+    for started in (one for some in node.all_processes.values() for one in some) if node else ():
+        started.process.terminate = started.process.kill  # or Ray would wait for each to heed SIGTERM
     ray.shutdown()
     reaper.end(family)
 

@@ -84,6 +84,11 @@ def test_the_private_instance_stays_on_loopback(trained):
     assert len(addresses) > 10 and all((getattr(a, "ipv4_mapped", None) or a).is_loopback for a in addresses)
 
 
+def test_the_private_instance_leaves_rays_usual_ports_free(trained):
+    ports = {one.laddr.port for one in trained[2]["sockets"] if one.status == psutil.CONN_LISTEN}
+    assert len(ports) > 5 and not ports & {6379, 8265, 10001, 44217, 44227, 52365}
+
+
 def test_a_second_process_a_finished_run_and_another_recipe(trained):
     run, arguments, seen = trained
     files = {file: file.read_bytes() for file in run.folder.rglob("*") if file.is_file()}
@@ -155,10 +160,15 @@ def test_signals_checkpoint_and_the_layout_may_change(recipe, tmp_path):
     for layout, step, number in [(two, 2, signal.SIGINT), (one, 4, signal.SIGTERM)]:
         process = start_command("train", file, *pauses.overrides, *layout, start_new_session=True)
         pauses.reached(f"step-{step}", process)
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C reaches the whole group
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, number)
+        for member in family if number == signal.SIGTERM else ():  # Slurm and systemd reach other groups too
+            with suppress(psutil.NoSuchProcess):
+                member.terminate()
         time.sleep(3)
         pauses.release(f"step-{step}")
         assert f"Interrupted at step {step}" in finish(process, status=1)
-        assert read_run(tmp_path / "run").result["status"] == "interrupted"
+        assert read_run(tmp_path / "run").result["status"] == "interrupted" and not list(tmp_path.glob("run/lease-*"))
+        assert_ends(family)
     assert "Resuming from step 4" in command("train", file, *pauses.overrides, *two)
     assert read_run(tmp_path / "run").curve() == approx(fit(recipe).curve(), abs=1e-4)
