@@ -75,7 +75,7 @@ def test_a_run_on_damaged_features_and_untuned_scores_has_the_same_results(own, 
     first = fit(own, "eval.generate=false")
     for file, content in (contents(tmp_path / "cache", "*.safetensors")).items():
         file.write_bytes(DAMAGE["zeroed"](content))
-    (scores,) = tmp_path.glob("cache/scores-v3/*")
+    (scores,) = tmp_path.glob("cache/scores-v2/*")
     scores.write_text(scores.read_text().replace('"loss":', '"loss":1'))
     again = fit(own, "eval.generate=false")
     assert again.curve() == first.curve() and again.result["before"] == first.result["before"]

@@ -21,7 +21,7 @@ def example(recipe_for, tmp_path, monkeypatch):
 
 def test_the_format(example, model):
     run = fit(example("glossary", f"model.name={model('llama')}", "eval.max_new_tokens=2"))
-    assert sum(run.curve("samples")) == 2 * 12 and len(run.predictions()) == 4
+    assert sum(run.curve("samples")) == 2 * 10 and len(run.predictions()) == 6
     assert all(one["target"] in (EXAMPLES / "data/glossary.csv").read_text() for one in run.predictions())
     assert run.result["after"]["loss"] < run.result["before"]["loss"]
 

@@ -116,7 +116,7 @@ def training_spec(recipe: Recipe, task: Task, splits: Splits, layout: Layout) ->
     model = recipe.model.model_dump(exclude={"name", "revision", "init_from", "parts", "freeze_layers"})
     start, data = (recipe.task, task.model_key(), model, layout.precision), splits.sets["validation"]
     key = fingerprint(*start, scoring, [one.fingerprint() for one in data], *task.scores_key())
-    untuned, plan = storage.join(cache, "scores-v3", f"{key}.json"), training_plan(recipe, task, splits)
+    untuned, plan = storage.join(cache, "scores-v2", f"{key}.json"), training_plan(recipe, task, splits)
     references = storage.join(cache, "references-v1", fingerprint(*start, splits.fingerprints()))
     settings = recipe.train, recipe.eval, recipe.scale
     spec = TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned, references=references)

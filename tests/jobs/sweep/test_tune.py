@@ -91,7 +91,7 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
         ("0", "finished"),
         ("1", "failed"),
     ]
-    assert len(list(tmp_path.glob("cache/scores-v3/*"))) == len(list(tmp_path.glob("cache/features-v1/*"))) == 1
+    assert len(list(tmp_path.glob("cache/scores-v2/*"))) == len(list(tmp_path.glob("cache/features-v1/*"))) == 1
     best = fit(load_recipe(out / "best.yaml", ["task=chat", "chat={}"]).to_dict())
     assert best.result["after"] == approx(result["best"]["metrics"], abs=1e-5)
     assert read_run(out).weights().keys() == best.weights().keys()
