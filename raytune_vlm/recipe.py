@@ -16,7 +16,7 @@ from raytune_vlm.data.tables import read_text
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.settings import Device, FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.objectives.feedback import require_feedback
-from raytune_vlm.objectives.settings import SFT, Objective, Paired
+from raytune_vlm.objectives.settings import SFT, Grpo, Objective, Paired
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.search import TuneSettings
 from raytune_vlm.settings import NO_RESULT, PATH, Location, Settings, assign, flatten, suggest
@@ -95,7 +95,9 @@ class Recipe(Settings):
         kind, sources = find_task(self.task), self.data.validation or self.data.train
         objective = self.objectives()[-1]
         judges = any(kind.feedback(source) in objective.takes for source in sources)
-        own = objective.metrics if judges else {}
+        own = dict(objective.metrics) if judges else {}
+        for reward in objective.rewards if judges and isinstance(objective, Grpo) else ():
+            own[f"reward_{reward.name}"] = "min" if reward.weight < 0 else "max"
         return {**own, **kind.option_metrics(getattr(self, kind.name)), **kind.source_metrics(sources)}
 
     def _built_in_metrics(self) -> dict[str, Direction]:

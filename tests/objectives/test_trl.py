@@ -198,7 +198,7 @@ def test_orpo(both):
     pair = both(TEXT, "preference")
     pair.train({"name": "orpo", "beta": 0.4})
     logged = pair.assert_equal(OrpoOnAnswers, ORPOConfig, REWARDS | {"loss_nll": "nll_loss"}, beta=0.4)
-    assert pair.curve("loss_loss") == approx([-0.4 * line["log_odds_ratio"] for line in logged[:STEPS]], abs=1e-5)
+    assert pair.curve("loss_orpo") == approx([-0.4 * line["log_odds_ratio"] for line in logged[:STEPS]], abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", [TEXT, SMOLVLM], ids=["text", "smolvlm"])

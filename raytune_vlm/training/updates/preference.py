@@ -41,6 +41,8 @@ class Preference(Supervised):
 
         update = self.update(self.agree(step, dict.fromkeys([*terms, *sums])), terms, lr, phase, Request(loss=loss))
         update.figures = preference.with_margin(update.figures) | ({"kl": kl} if unpaired else {})
+        if "loss_loss" in update.figures:
+            update.figures[f"loss_{objective.name}"] = update.figures.pop("loss_loss")
         return update
 
     def _scored(self, step: Step, batches: Sequence[Batch]) -> list[ScoredRow]:
