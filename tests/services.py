@@ -109,12 +109,18 @@ class Cluster:
             "HOME": private_home(str(folder)),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "150",  # on a busy machine
+            "RAY_agent_register_timeout_ms": "150000",
             "RAY_health_check_period_ms": "1000",
             "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
         }
         self.nodes = []
 
     def start(self):
+        self.start_head()
+        self.add_node()
+
+    def start_head(self):
         folder = self.folder
         self.head_only = folder / "head-only"
         self.head_only.mkdir()
@@ -127,12 +133,12 @@ class Cluster:
         self.head = self._node(
             "head", [], *head, "--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}"
         )
-        wait_until(lambda: "Ray runtime started" in (folder / "head.log").read_text(), "the head", 90)
+
+    def add_node(self):
         # Where the kernel allows it, the second node gets a folder hidden from it, as a disk of another machine is.
         hide = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', self.head_only]
         self.hides = sys.platform == "linux" and not subprocess.run([*hide, "true"], capture_output=True).returncode
         self.second = self._node("second", hide if self.hides else [], f"--address={self.address}")
-        wait_until(lambda: "Ray runtime started" in (folder / "second.log").read_text(), "the second node", 60)
 
     def _node(self, name, prefix, *options):
         ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
@@ -149,8 +155,11 @@ class Cluster:
             *sizes,
             *options,
         ]
-        self.nodes.append(Service(command, self.folder / f"{name}.log", {**self.environment, "PYTHONUNBUFFERED": "1"}))
-        return self.nodes[-1]
+        log = self.folder / f"{name}.log"
+        self.nodes.append(node := Service(command, log, {**self.environment, "PYTHONUNBUFFERED": "1"}))
+        wait_until(lambda: "Ray runtime started" in log.read_text() or node.process.poll() is not None, name)
+        assert node.process.poll() is None, log.read_text()
+        return node
 
     def ray(self, *arguments, **options):
         command = ["ray", *map(str, arguments)]
