@@ -39,6 +39,11 @@ def test_a_recipe_that_cannot_work_says_what_to_set(recipe_of, name, overrides, 
         load_recipe(recipe_of(name), [overrides])
 
 
+def test_one_reward_can_choose_the_best_weights_and_a_penalty_is_best_when_low(recipe_of):
+    recipe = load_recipe(recipe_of("grpo"), ["objective.rewards=[exact_match, {function: anls, weight: -1}]"])
+    assert [recipe.direction(f"reward_{name}", "tune.metric") for name in ("exact_match", "anls")] == ["max", "min"]
+
+
 def test_a_graph_has_only_its_own_loss():
     with pytest.raises(UserError, match="dpo is for `chat`, `gui`"):
         load_recipe({"task": "graph", "model": {}, "data": {}, "objective": "dpo"})
