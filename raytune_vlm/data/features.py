@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 from safetensors import SafetensorError
@@ -69,3 +70,15 @@ class FeatureStore:
         keys = ShardImages(shard.uri).keys if storage.is_local(self.folder) else []
         stamps = storage.stamps(list(map(self._file, keys)))
         checksums.write_json(self._marker(shard), dict(zip(keys, stamps, strict=True)))
+
+
+@dataclass(frozen=True)
+class Unencoded:
+    """Shards whose features a store has yet to get."""
+
+    store: FeatureStore
+    shards: Sequence[Shard]
+
+    def mark_covered(self) -> None:
+        for shard in self.shards:
+            self.store.mark_covered(shard)

@@ -170,7 +170,7 @@ class ScaleSettings(Settings):
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     loaders: int | None = Field(None, ge=1)
-    """Ray Data tasks that make each worker's batches. Default: 1 on a CPU, 2 on a GPU."""
+    """Ray Data tasks that make each worker's batches. Default: 2 on a GPU, else 1; on a laptop, only if needed."""
     max_restarts: int = Field(3, ge=0)
     """Times that failed workers are restarted. Preemptions do not count."""
 

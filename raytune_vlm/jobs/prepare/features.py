@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_vlm import storage
-from raytune_vlm.data.features import FeatureStore
+from raytune_vlm.data.features import FeatureStore, Unencoded
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet, Shard
 from raytune_vlm.events import NoteEvent, Sink
@@ -56,22 +56,30 @@ def with_features(
     build: Callable[..., float] | None = None,
 ) -> Splits:
     """Each set whose features are complete points at them. Those missing come from `build`, by default Ray Data."""
-    if not recipe.fast.features or not any(shard.images for shard in splits.shards(*visits)):
+    splits, wanted = plan_features(recipe, task, splits, visits, runtime, sink)
+    if not wanted:
         return splits
+    seconds = (build or _on_ray)(runtime, task, runtime.layout(recipe).precision, wanted.store, wanted.shards, sink)
+    wanted.mark_covered()
+    return replace(splits, encoding_seconds=seconds)
+
+
+def plan_features(
+    recipe: Recipe, task: TaskEncoder, splits: Splits, visits: Visits, runtime: Runtime, sink: Sink
+) -> tuple[Splits, Unencoded | None]:
+    """The splits as they will be, and what must be encoded first."""
+    if not recipe.fast.features or not any(shard.images for shard in splits.shards(*visits)):
+        return splits, None
     if reason := task.why_not_frozen():
         sink(NoteEvent(f"Image features are not cached: {reason}."))
-        return splits
-    precision, seconds, reason = runtime.layout(recipe).precision, 0.0, "each is seen only once"
+        return splits, None
+    precision, reason = runtime.layout(recipe).precision, "each is seen only once"
     store, sets = FeatureStore.of(recipe.data.cache, task.encoder_key(precision)), dict(splits.sets)
     lacking = store.uncovered(splits.shards(*visits))
     missing = [shard for shard in worth_encoding(recipe, task, splits, visits) if shard.digest in lacking]
     if (needed := feature_bytes(missing, precision)) > 0.9 * _free_bytes(store.folder):
-        reason = f"they need {needed / 1e9:.1f} GB, which the disk of data.cache lacks"
-    elif missing:
-        seconds = (build or _on_ray)(runtime, task, precision, store, missing, sink)
-        for shard in missing:
-            store.mark_covered(shard)
-            lacking.remove(shard.digest)
+        missing, reason = [], f"they need {needed / 1e9:.1f} GB, which the disk of data.cache lacks"
+    lacking -= {shard.digest for shard in missing}
     for name in visits:
         sets[name] = [
             one if any(shard.digest in lacking for shard in one.shards) else replace(one, features=store.folder)
@@ -79,7 +87,8 @@ def with_features(
         ]
         if not all(one.features for one in sets[name]):
             sink(NoteEvent(f"The features of {name} images are not cached: {reason}."))
-    return replace(splits, sets={name: tuple(some) for name, some in sets.items()}, encoding_seconds=seconds)
+    planned = replace(splits, sets={name: tuple(some) for name, some in sets.items()})
+    return planned, Unencoded(store, missing) if missing else None
 
 
 def _on_ray(*given: Any) -> float:

@@ -63,9 +63,13 @@ def read_splits(
     sink: Sink,
     names: Sequence[str] = SPLITS,
     labelled: bool = True,
-    without_ray: int = 0,
+    without_ray: int | None = None,
 ) -> Splits:
-    """Build the missing shards. Up to `without_ray` units are read in this process, which is quicker to start."""
+    """Build the missing shards.
+
+    Up to `without_ray` units are read in this process, which is quicker to start. Default: one for each split, unless
+    this is a cluster's head.
+    """
     started, fitting = time.monotonic(), tuple(names) == SPLITS or task.needs_fit()
     splitting = bool(data.validation_share and (fitting or {"train", "validation"} & set(names)))
     wanted = [name for name in SPLITS if name in names or (name == "train" and (fitting or splitting))]
@@ -73,7 +77,7 @@ def read_splits(
     planned = [plan_readings(task, source, data.cache, labelled or name == "train") for name, source in sources]
 
     def build(stale: list[Reading]) -> None:
-        if len(stale) <= without_ray:
+        if len(stale) <= (len(SPLITS) * runtime.local if without_ray is None else without_ray):
             return run_here(stale)
         from raytune_vlm.jobs.ray.datasets import build_shards
 

@@ -1,13 +1,14 @@
 """What a training worker is given, and what it does with it. Needs no Ray."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from raytune_vlm.data.features import Unencoded
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.events import Sink
-from raytune_vlm.tasks.protocol import Task
+from raytune_vlm.tasks.protocol import Placement, Task
 from raytune_vlm.training.layout import Layout
 from raytune_vlm.training.memory import Budget, Memory, longest_in, with_rollouts
 from raytune_vlm.training.settings import EvalSettings, ScaleSettings, TrainSettings
@@ -33,6 +34,19 @@ class TrainingSpec:
     sweep_metric: str | None = None
     references: str = ""
     lease: str = ""
+    unencoded: Unencoded | None = None  # the ranks encode these first
+
+    def fit(self, device: "torch.device", sink: Sink, stopping: Callable[[], bool], **hooks: Any) -> dict[str, Any]:
+        """What goes into result.json."""
+        from raytune_vlm.training.encoding import encode_on_ranks
+
+        spent = {}
+        if self.unencoded:
+            placement = Placement(device, self.layout.precision)
+            if (seconds := encode_on_ranks(self.task, placement, self.unencoded, sink, stopping)) is None:
+                return {"status": "interrupted"}
+            spent["encoding_seconds"] = seconds
+        return self.loop(device, sink, stopping=stopping, **hooks).fit() | spent
 
     def loop(self, device: "torch.device", sink: Sink, **hooks: Any) -> "Loop":
         """Builds the model and the engine, in a process group that is already set up."""

@@ -35,12 +35,13 @@ def fit(
     """Train until the loop returns, restarting workers that die. Setting `stop` checkpoints and ends it early."""
     alone = one_machine and ray.get_runtime_context().get_actor_id() is None  # a sweep's trials are actors
     mailbox = ray.remote(num_cpus=0, label_selector=this_node())(Mailbox).remote()
+    threads = int(resources["CPU"])
     with tempfile.TemporaryDirectory() as scratch:
         # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
         filesystem, path = storage.locate(scratch if one_machine else storage.join(spec.output, "ray"))
         trainer = (_Alone if alone else TorchTrainer)(
             run_worker,
-            train_loop_config={"spec": spec, "mailbox": mailbox, "threads": int(resources["CPU"])},
+            train_loop_config={"spec": spec, "mailbox": mailbox, "threads": threads, "one_machine": one_machine},
             torch_config=ProcessGroup(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=spec.scale.workers, use_gpu="GPU" in resources, resources_per_worker=resources

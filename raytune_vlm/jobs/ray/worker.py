@@ -17,6 +17,7 @@ from ray.train.backend import Backend, BackendConfig
 
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.ray.datasets import OUT_OF_MEMORY, stream_steps, wake_loaders
+from raytune_vlm.jobs.ray.feeder import Feeder
 from raytune_vlm.jobs.ray.mailbox import OutcomeEvent, StartEvent
 from raytune_vlm.jobs.ray.spec import TrainingSpec
 from raytune_vlm.tasks.steps import StepMaker
@@ -88,8 +89,9 @@ def run_worker(config: dict[str, Any]) -> None:
         mailbox.put.remote(StartEvent(context.get_world_size()))
     os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
-    maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
-    threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
+    if loaders := spec.scale.loaders or (2 if gpu else 0 if config["one_machine"] else 1):
+        maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
+        threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
     gc.disable()  # imports make a million objects and no garbage; frozen, they slow no later collection either
     import peft  # noqa: F401
     import torch
@@ -109,10 +111,10 @@ def run_worker(config: dict[str, Any]) -> None:
         is_new, handled[0] = notice is not None and notice != handled[0], notice
         return Signal.STOP if stopping() else Signal.SAVE if is_new else Signal.NONE
 
-    stream = functools.partial(stream_steps, loaders=spec.scale.loaders or (2 if gpu else 1))
+    stream = functools.partial(stream_steps, loaders=loaders) if loaders else Feeder()
     outcome: Any
     try:
-        outcome = spec.loop(_join(gpu), mailbox.put.remote, stream=stream, signal=signal, stopping=stopping).fit()
+        outcome = spec.fit(_join(gpu), mailbox.put.remote, stopping, stream=stream, signal=signal)
     except torch.OutOfMemoryError:
         outcome = RunError(OUT_OF_MEMORY)
     except (UserError, RunError) as error:  # trying again would only repeat these
