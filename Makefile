@@ -10,6 +10,7 @@ $(READY): pyproject.toml constraints.txt
 	@echo "Installing into .venv. The first time takes several minutes, with no output."
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q raytune_vlm
 	touch $@
 
 demo: $(READY)

@@ -14,8 +14,7 @@ from raytune_vlm.reporting.mlflow_sync import MlflowSync
 from raytune_vlm.reporting.settings import TrackingSettings
 from raytune_vlm.training.folder import RunFolder
 
-_FIRST_SECONDS = 30  # importing a tracker would slow the workers' start
-_POLL_SECONDS = 10
+_POLL_SECONDS = 10  # also before the first delivery, so that a tracker is imported while the workers import theirs
 _LAST_TRIES = 4
 _PATIENCE_SECONDS = 90  # at a run's end, for each request; a timeout alone lets a server drip its answer for ever
 _SLOWEST_UPLOAD = 250_000  # bytes a second
@@ -59,7 +58,6 @@ class Follower:
         self._due = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_UPLOAD
 
     def _follow(self) -> None:
-        self._done.wait(_FIRST_SECONDS - _POLL_SECONDS)
         while not self._done.wait(_POLL_SECONDS):
             self._deliver()
 

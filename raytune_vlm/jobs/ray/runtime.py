@@ -48,7 +48,7 @@ _IDLE_RAY = {
 }
 # Ray's workers otherwise run at niceness 15, where any other program, Ray's own daemons too, stalls a training step.
 _FAIR_SHARE = {"RAY_worker_niceness": "0"}
-_FREE_PORTS = {"DASHBOARD_METRIC_PORT": "0", "AUTOSCALER_METRIC_PORT": "0"}
+_FREE_PORTS = {"DASHBOARD_METRIC_PORT": "0"}
 _TOKEN = secrets.token_hex(32)  # one a process, because Ray keeps the first it reads
 _WORKER_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -86,11 +86,12 @@ def private_home(folder: str) -> str:
 
 @contextmanager
 def _on_free_ports() -> Iterator[None]:
-    """The usual ones belong to the user's own Ray. `ray.init` has no argument for its agent's."""
+    """The usual ones belong to the user's own Ray. `ray.init` cannot set its agent's, or omit the autoscaler."""
     from ray._private import parameter
 
     usual = parameter.RayParams
-    parameter.RayParams = functools.partial(usual, dashboard_agent_listen_port=0)  # type: ignore[assignment, misc]
+    ours = functools.partial(usual, dashboard_agent_listen_port=0, no_monitor=True)
+    parameter.RayParams = ours  # type: ignore[assignment, misc]
     try:
         with environment(_FREE_PORTS):
             yield

@@ -17,12 +17,18 @@ from raytune_vlm.events import Sink, WarningEvent
 from raytune_vlm.jobs.ray.mailbox import Mailbox, OutcomeEvent, StartEvent
 from raytune_vlm.jobs.ray.runtime import model_environment, this_node
 from raytune_vlm.jobs.ray.spec import TrainingSpec
-from raytune_vlm.jobs.ray.worker import ProcessGroup, run_worker
+from raytune_vlm.jobs.ray.worker import NoDatasets, ProcessGroup, run_worker
 
 _PENDING_SECONDS = 60
 
 
-class _Alone(TorchTrainer):
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        usual = super()._create_default_callbacks()
+        return [NoDatasets() if type(one).__name__ == "DatasetsCallback" else one for one in usual]
+
+
+class _Alone(_Trainer):
     """For the only run of a private instance, which needs no process to free its workers if its driver dies."""
 
     def _create_default_callbacks(self) -> list[Any]:
@@ -39,7 +45,7 @@ def fit(
     with tempfile.TemporaryDirectory() as scratch:
         # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
         filesystem, path = storage.locate(scratch if one_machine else storage.join(spec.output, "ray"))
-        trainer = (_Alone if alone else TorchTrainer)(
+        trainer = (_Alone if alone else _Trainer)(
             run_worker,
             train_loop_config={"spec": spec, "mailbox": mailbox, "threads": threads, "one_machine": one_machine},
             torch_config=ProcessGroup(),

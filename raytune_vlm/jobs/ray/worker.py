@@ -14,6 +14,7 @@ import psutil
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.ray.datasets import OUT_OF_MEMORY, stream_steps, wake_loaders
@@ -51,6 +52,13 @@ class ProcessGroup(BackendConfig):
     @property
     def backend_cls(self) -> type:
         return _Backend
+
+
+class NoDatasets(WorkerGroupCallback):
+    """Each worker builds its own, so Ray Train need not start an actor to hand them out."""
+
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[None]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
 
 
 def _join(gpu: bool) -> Any:
