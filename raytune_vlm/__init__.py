@@ -8,6 +8,7 @@ from raytune_vlm.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from raytune_vlm.jobs.run.answer import load_predictor
+    from raytune_vlm.jobs.verbs.cache import cache
     from raytune_vlm.jobs.verbs.chat import chat
     from raytune_vlm.jobs.verbs.check import check, prepare
     from raytune_vlm.jobs.verbs.demo import demo
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 __version__ = release.VERSION
 __all__ = ["Recipe", "RunError", "UserError", "load_predictor", "load_recipe", "predict_input"]
 __all__ += ["chat", "check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
-__all__ += ["serve"]
+__all__ += ["cache", "serve"]
 _HOMES = {
     "Recipe": "recipe",
     "load_recipe": "recipe",

@@ -1,5 +1,6 @@
 """The command line: one function per verb."""
 
+import gc
 import os
 import re
 import sys
@@ -205,6 +206,19 @@ def export(
 
 
 @app.command()
+def cache(
+    folder: Annotated[
+        str | None, typer.Argument(help="A cache's folder, or a recipe or run that uses it. Default: your own.")
+    ] = None,
+    older_than: Annotated[str | None, typer.Option(help="Delete what has been unused this long, such as 30d.")] = None,
+    max_size: Annotated[str | None, typer.Option(help="Delete the longest unused down to this, such as 50GB.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be left.")] = False,
+) -> None:
+    """List the shards and features in a cache, or prune them. Running jobs keep theirs."""
+    api.cache(folder, older_than, max_size, dry_run)
+
+
+@app.command()
 def kuberay(
     recipe: Recipe,
     overrides: Overrides = None,
@@ -255,6 +269,7 @@ def kuberay(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make a million objects and no garbage
     try:
         app()
     except (UserError, RunError, OSError) as error:
@@ -262,3 +277,5 @@ def main() -> None:
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    finally:
+        gc.freeze()  # or Python would spend seconds on them as it exits

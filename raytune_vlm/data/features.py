@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from raytune_vlm import storage
+from raytune_vlm.data import claims
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.storage import checksums
 
@@ -49,6 +50,8 @@ class FeatureStore:
     def uncovered(self, shards: Sequence[Shard]) -> set[str]:
         """The digests of those whose features are not all here."""
         shards = list({shard.digest: shard for shard in shards if shard.images}.values())
+        claims.hold_folder(self.folder)  # any of its images may be one of ours
+        claims.note(*map(self._marker, shards))
         if storage.is_local(self.folder):
             return {shard.digest for shard in shards if not self._is_covered(shard)}
         stamps = storage.stamps(list(map(self._marker, shards)))  # asking for each file would slow every start
@@ -67,8 +70,9 @@ class FeatureStore:
         return True
 
     def mark_covered(self, shard: Shard) -> None:
-        keys = ShardImages(shard.uri).keys if storage.is_local(self.folder) else []
-        stamps = storage.stamps(list(map(self._file, keys)))
+        """In a store, the marker only names the images, for pruning."""
+        keys = ShardImages(shard.uri).keys
+        stamps = storage.stamps(list(map(self._file, keys))) if storage.is_local(self.folder) else [[]] * len(keys)
         checksums.write_json(self._marker(shard), dict(zip(keys, stamps, strict=True)))
 
 

@@ -15,7 +15,7 @@ _ARCHIVES = (".arrow", ".tar")  # beside tables, these are more likely a cache a
 ENDINGS = f"one of {', '.join(_TABLES + _ARCHIVES)} (text and tars may add {', '.join(compression.CODECS)})"
 _NAMED_BY_RECORDS = (*IMAGE_SUFFIXES, ".pdf", ".hocr", ".mp4", ".mov", ".mkv", ".avi", ".webm")
 _NO_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|_success|thumbs\.db|.*\.(md|py|sh|ipynb|lock)|recipe.*\.ya?ml")
-_OF_A_CACHE = re.compile(r"(^|/)(shards|features|scores|splits|graphs|references)-v\d+/(.*[/-])?[0-9a-f]{32}\b")
+_OF_A_CACHE = re.compile(r"(^|/)(shards|features|scores|splits|graphs|references|claims)-v\d+/(.*[/-])?[0-9a-f]{32}\b")
 _BESIDE_ARROW = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-\w+\.arrow")
 
 

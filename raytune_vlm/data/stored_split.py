@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytune_vlm import storage
+from raytune_vlm.data import claims
 from raytune_vlm.data.shards import SampleSet, Shard
 from raytune_vlm.data.split import hold_out
 from raytune_vlm.settings import fingerprint
@@ -21,6 +22,7 @@ def stored_hold_out(
     """What `hold_out` returns."""
     names = [[storage.name(shard.uri) for shard in one.shards] for one in sets]  # a shard is named by its content
     uri = storage.join(cache, f"splits-v{VERSION}", f"{fingerprint(names, share, seed, method)}.json")
+    claims.note(uri)
     if (sides := (checksums.read_json(uri) or {}).get("sides")) is None:
         sides = [[list(map(_entry, one.shards)) for one in side] for side in hold_out(sets, share, seed, method)]
         with suppress(OSError):  # a cache that is only read still serves

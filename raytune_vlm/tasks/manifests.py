@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from raytune_vlm import storage
+from raytune_vlm.data import claims
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.storage import checksums
 from raytune_vlm.tasks.reading import Entry, Manifest, Reading, collect, read_manifest, still_true
@@ -67,7 +68,19 @@ def _batches(groups: Sequence[_Group]) -> Iterator[list[tuple[_Group, list[Entry
 
 def current_manifests(planned: Sequence[Sequence[Reading]], build: Callable[[list[Reading]], None]) -> list[Manifest]:
     """One for each source, once `build` has run the readings that are missing or out of date."""
+    folders = {reading.folder for readings in planned for reading in readings}
+    for folder in folders:  # only the manifests can say which of its shards are needed
+        claims.hold_folder(folder)
+    manifests = _current(planned, build)
+    claims.hold(*(shard.uri for one in manifests for shard in one.samples.shards))
+    for folder in folders:
+        claims.release_folder(folder)
+    return manifests
+
+
+def _current(planned: Sequence[Sequence[Reading]], build: Callable[[list[Reading]], None]) -> list[Manifest]:
     groups = [_Group(some[at : at + _INDEX_UNITS]) for some in planned for at in range(0, len(some), _INDEX_UNITS)]
+    claims.note(*(group.index for group in groups), *(one.manifest for some in planned for one in some))
     known: dict[str, Entry] = {}
     stale: dict[str, Reading] = {}
     waiting = []

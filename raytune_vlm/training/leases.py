@@ -1,19 +1,16 @@
 """Keeps a folder to one process at a time, on storage that has no locks."""
 
 import json
-import os
-import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import psutil
-
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
+from raytune_vlm.storage import owners
 
 LEASE_SECONDS = 90
 _held: dict[str, str] = {}  # by this process: a folder, and its lease
@@ -40,7 +37,7 @@ def lease_over(folder: str) -> str:
 def leased(folder: str) -> Iterator[None]:
     """Each process writes its own claim and then looks for others, so two never go on."""
     mine, released = storage.join(folder, f"lease-{uuid.uuid4().hex}.json"), threading.Event()
-    owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+    owner = owners.this_process()
 
     def others() -> list[str]:
         names = (name for name in storage.listing(folder) if name.startswith("lease-"))
@@ -79,10 +76,9 @@ def _outlast(folder: str, uri: str) -> None:
     """Remove a dead owner's lease, and refuse a live one's. Of another host, only time can tell which it is."""
     first = None
     while lease := _read_lease(uri):
-        here = lease["host"] == socket.gethostname()
-        if (not _is_alive(lease)) if here else time.time() > lease["expires"]:
+        if not owners.is_alive(lease):
             storage.delete(uri)
-        elif here or lease != (first := first or lease):
+        elif owners.is_here(lease) or lease != (first := first or lease):
             paused = ", which seems to be paused; continue it or end it" * (time.time() > lease["expires"])
             raise UserError(f"{folder} is in use by process {lease['pid']} on {lease['host']}{paused}")
         else:
@@ -93,11 +89,3 @@ def _read_lease(uri: str) -> dict[str, Any] | None:
     with suppress(ValueError, FileNotFoundError):
         return json.loads(storage.read(uri))
     return None
-
-
-def _is_alive(lease: Mapping[str, Any]) -> bool:
-    try:
-        process = psutil.Process(lease["pid"])
-        return abs(process.create_time() - lease["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -11,6 +11,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.credentials import without_secrets
+from raytune_vlm.data import claims
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.events import NoteEvent, Sink, WarningEvent
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
@@ -118,6 +119,8 @@ def training_spec(recipe: Recipe, task: Task, splits: Splits, layout: Layout) ->
     key = fingerprint(*start, scoring, [one.fingerprint() for one in data], *task.scores_key())
     untuned, plan = storage.join(cache, "scores-v2", f"{key}.json"), training_plan(recipe, task, splits)
     references = storage.join(cache, "references-v1", fingerprint(*start, splits.fingerprints()))
+    claims.hold(references)
+    claims.note(untuned)
     settings = recipe.train, recipe.eval, recipe.scale
     spec = TrainingSpec(task, *settings, layout, plan, splits.sets, recipe.output, untuned, references=references)
     return replace(spec, lease=lease_over(recipe.output))
@@ -165,7 +168,7 @@ def run_in_folder(
         require_overwritable(recipe)
     else:
         require_same_settings(recipe, sweep)
-    with quiet() as (terminal, log), runtime:
+    with quiet() as (terminal, log), claims.claimed(recipe.data.cache, recipe.output, terminal), runtime:
         task = checked_task(recipe, runtime.device(), terminal, resuming=not overwrite)
         if sweep:
             check_trials(recipe, task, runtime.device())

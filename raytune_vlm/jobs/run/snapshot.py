@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytune_vlm import storage
+from raytune_vlm.data.claims import claimed
 from raytune_vlm.errors import UserError
 from raytune_vlm.events import NoteEvent, Sink
 from raytune_vlm.jobs.prepare.splits import read_splits
@@ -36,7 +37,8 @@ def _as_trained(recipe: Recipe, folder: RunFolder, sink: Sink) -> Task:
     now: dict[str, str] = {}
     learns = type(task).fit is not TaskReader.fit and not isinstance(task, LanguageTask)
     if learns or task.needs_fit():  # its vocabulary or labels come from the data
-        now = read_splits(task, recipe.data, Runtime(recipe.scale), sink, without_ray=sys.maxsize).fingerprints()
+        with claimed(recipe.data.cache, folder.uri, sink):
+            now = read_splits(task, recipe.data, Runtime(recipe.scale), sink, without_ray=sys.maxsize).fingerprints()
     changed = [key for key, value in now.items() if then.get(key) != value and not recipe.data.resume_if_changed]
     if changed or task.model_key() != then["model"]:
         raise UserError(f"{[*changed, 'model'][0]} has changed since {folder.uri} began, and its checkpoints need it")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from raytune_vlm.data.claims import claimed
 from raytune_vlm.events import WarningEvent
 from raytune_vlm.jobs.prepare.estimates import summarise
 from raytune_vlm.jobs.prepare.features import training_visits, with_features
@@ -32,7 +33,11 @@ def prepare(recipe: RecipeLike, overrides: Iterable[str] = ()) -> dict[str, Any]
 def _prepare(recipe: Recipe, features: bool) -> dict[str, Any]:
     folder, metric = RunFolder(recipe.output), None
     recipe = with_its_split(recipe) if recipe.data.validation_share else recipe
-    with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
+    with (
+        quiet() as (terminal, _),
+        claimed(recipe.data.cache, recipe.output, terminal),
+        Runtime(recipe.scale) as runtime,
+    ):
         if recipe.tune.space and (recipe.data.validation or recipe.data.validation_share):
             recipe.direction(metric := recipe.tune.metric, "tune.metric")
         elif recipe.tune.space:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from raytune_vlm import storage
+from raytune_vlm.data.claims import claimed
 from raytune_vlm.events import WarningEvent
 from raytune_vlm.jobs.prepare.splits import Splits
 from raytune_vlm.jobs.ray.runtime import Runtime
@@ -47,7 +48,11 @@ def evaluate(
     start, checkpoint = (recipe_of(run), None) if step is None else checkpoint_of(run, step)
     overrides, reference = [*overrides, *["eval.generate=true"] * bool(output)], None
     recipe = load_recipe(start, overrides)
-    with quiet() as (terminal, _), Runtime(recipe.scale) as runtime:
+    with (
+        quiet() as (terminal, _),
+        claimed(recipe.data.cache, recipe.output, terminal),
+        Runtime(recipe.scale) as runtime,
+    ):
         task, splits = read_split(recipe, split, True, runtime, terminal)
         if folder := run_folder(run):
             for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None, split):

@@ -8,6 +8,7 @@ from typing import Any
 
 from raytune_vlm import storage
 from raytune_vlm.data import outputs
+from raytune_vlm.data.claims import claimed
 from raytune_vlm.data.shards import read_rows
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.predict import inputs
@@ -66,7 +67,11 @@ def predict(
         raise UserError(f"--submission: the task '{recipe.task}' has no submission format")
     if submission and recipe.eval.max_samples:
         raise UserError("--submission answers every question; leave out eval.max_samples")
-    with quiet(to_stderr=True) as (terminal, _), Runtime(recipe.scale) as runtime:
+    with (
+        quiet(to_stderr=True) as (terminal, _),
+        claimed(recipe.data.cache, recipe.output, terminal),
+        Runtime(recipe.scale) as runtime,
+    ):
         if prompt is None:
             split = split or ("test" if recipe.data.test else "validation")
             task, splits = read_split(recipe, split, False, runtime, terminal)
@@ -115,7 +120,11 @@ def predict_input(
     if recipe.eval.max_samples:
         raise UserError("every record of an --input is answered; leave out eval.max_samples")
     _check_paths(path, folder.output, prompt)
-    with quiet(to_stderr=True) as (terminal, _), Runtime(recipe.scale) as runtime:
+    with (
+        quiet(to_stderr=True) as (terminal, _),
+        claimed(recipe.data.cache, recipe.output, terminal),
+        Runtime(recipe.scale) as runtime,
+    ):
         task, like = recipe.make_task(), next(iter(recipe.data.train), None)
         task.objectives = [SFT]  # nothing is rewarded, so a user's reward need not be importable
         for note in task.check():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raytune_vlm import storage
+from raytune_vlm.data.claims import claimed
 from raytune_vlm.data.plan import Draw, Plan
 from raytune_vlm.data.shards import SampleSet, read_rows
 from raytune_vlm.errors import UserError
@@ -83,7 +84,11 @@ def preview(
     loaded = with_its_split(loaded) if loaded.data.validation_share else loaded
     page = absolute(output) if output else storage.join(loaded.output, "preview.html")
     events: list[Event] = []
-    with quiet() as (terminal, _), Runtime(loaded.scale) as runtime:
+    with (
+        quiet() as (terminal, _),
+        claimed(loaded.data.cache, loaded.output, terminal),
+        Runtime(loaded.scale) as runtime,
+    ):
 
         def sink(event: Event) -> None:
             terminal(event)

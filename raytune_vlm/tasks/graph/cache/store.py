@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from raytune_vlm import storage
+from raytune_vlm.data import claims
 from raytune_vlm.storage import checksums
 from raytune_vlm.tasks.protocol import Arrays
 
@@ -34,6 +35,7 @@ def _manifest(cache: str, key: str) -> str:
 
 def store(cache: str, key: str, parse: Callable[[], Stored]) -> Stored:
     """The entry, which is made first if it is not whole and sound. It exists once its manifest does."""
+    claims.hold(storage.join(cache, FOLDER, key))
     if _open(cache, key) is None:
         made, digests = parse(), {}
         files = {name: f"{at}.npy" for at, name in enumerate(made.arrays)}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raytune_vlm import storage
+from raytune_vlm.data import claims
 from raytune_vlm.data.shards import SampleSet, Shard, read_rows
 from raytune_vlm.settings import fingerprint
 from raytune_vlm.storage import checksums
@@ -63,8 +64,11 @@ def _survey_shard(shard: Shard, options: GraphOptions) -> Survey:
 def surveys(sets: Sequence[SampleSet], options: GraphOptions, cache: str) -> list[Survey]:
     """One for each shard and each large graph. They are kept in the cache."""
 
+    used: list[str] = []
+
     def kept(key: Any, make: Any, *arguments: Any) -> Survey:
         uri = storage.join(cache, FOLDER, "surveys-v2", f"{fingerprint(key, options.objective, options.level)}.json")
+        used.append(uri)
         if (known := checksums.read_json(uri)) is None:
             checksums.write_json(uri, known := asdict(make(*arguments)))
         return Survey(**known)
@@ -78,4 +82,6 @@ def surveys(sets: Sequence[SampleSet], options: GraphOptions, cache: str) -> lis
 
     shards = [shard for one in sets for shard in one.shards]
     found = [kept([storage.name(s.uri), s.keep and s.keep.hex()], _survey_shard, s, options) for s in shards]
-    return found + [kept(key, of_large, key) for key in sorted({key for one in found for key in one.large})]
+    found += [kept(key, of_large, key) for key in sorted({key for one in found for key in one.large})]
+    claims.note(*used)
+    return found
