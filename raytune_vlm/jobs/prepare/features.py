@@ -64,6 +64,15 @@ def with_features(
     return replace(splits, encoding_seconds=seconds)
 
 
+def features_for_run(
+    recipe: Recipe, task: TaskEncoder, splits: Splits, visits: Visits, runtime: Runtime, sink: Sink
+) -> tuple[Splits, Unencoded | None]:
+    """With what is left for the run's own workers to encode, where a pipeline would have no more cores than they."""
+    if runtime.local and runtime.runs == 1 and runtime.device() == "cpu":
+        return plan_features(recipe, task, splits, visits, runtime, sink)
+    return with_features(recipe, task, splits, visits, runtime, sink), None
+
+
 def plan_features(
     recipe: Recipe, task: TaskEncoder, splits: Splits, visits: Visits, runtime: Runtime, sink: Sink
 ) -> tuple[Splits, Unencoded | None]:

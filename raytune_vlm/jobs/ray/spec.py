@@ -46,7 +46,9 @@ class TrainingSpec:
             if (seconds := encode_on_ranks(self.task, placement, self.unencoded, sink, stopping)) is None:
                 return {"status": "interrupted"}
             spent["encoding_seconds"] = seconds
-        return self.loop(device, sink, stopping=stopping, **hooks).fit() | spent
+        result = (loop := self.loop(device, sink, stopping=stopping, **hooks)).fit()
+        loop.engine.deepspeed.destroy()  # its hooks would keep the model alive
+        return result | spent
 
     def loop(self, device: "torch.device", sink: Sink, **hooks: Any) -> "Loop":
         """Builds the model and the engine, in a process group that is already set up."""

@@ -4,7 +4,7 @@ import tempfile
 import threading
 import time
 import uuid
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
@@ -14,12 +14,13 @@ from ray.train.torch import TorchTrainer
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError
 from raytune_vlm.events import Sink, WarningEvent
-from raytune_vlm.jobs.ray.mailbox import Mailbox, OutcomeEvent, StartEvent
+from raytune_vlm.jobs.ray.mailbox import OutcomeEvent, StartEvent, WorkerMailbox
 from raytune_vlm.jobs.ray.runtime import model_environment, this_node
 from raytune_vlm.jobs.ray.spec import TrainingSpec
 from raytune_vlm.jobs.ray.worker import NoDatasets, ProcessGroup, run_worker
 
 _PENDING_SECONDS = 60
+_MOST_RUNS = 32  # on the same workers, since each leaves them a process group
 
 
 class _Trainer(TorchTrainer):
@@ -35,22 +36,22 @@ class _Alone(_Trainer):
         return [one for one in super()._create_default_callbacks() if "PlacementGroupCleaner" not in type(one).__name__]
 
 
-def fit(
-    spec: TrainingSpec, resources: dict[str, float], one_machine: bool, sink: Sink, stop: threading.Event
-) -> dict[str, Any]:
-    """Train until the loop returns, restarting workers that die. Setting `stop` checkpoints and ends it early."""
-    alone = one_machine and ray.get_runtime_context().get_actor_id() is None  # a sweep's trials are actors
-    mailbox = ray.remote(num_cpus=0, label_selector=this_node())(Mailbox).remote()
-    threads = int(resources["CPU"])
-    with tempfile.TemporaryDirectory() as scratch:
-        # Ray Train keeps a little of its own; our checkpoints, not its, decide where to resume.
-        filesystem, path = storage.locate(scratch if one_machine else storage.join(spec.output, "ray"))
+class Workers:
+    """A TorchTrainer's workers, which start with their first run and may be given more."""
+
+    def __init__(self, spec: TrainingSpec, resources: dict[str, float], one_machine: bool, scratch: str) -> None:
+        """Ray Train keeps a little of its own in `scratch`; our checkpoints, not its, decide where to resume."""
+        self._shape, self._runs, self._last = _shape(spec, resources), 0, False
+        self._mailbox = ray.remote(num_cpus=0, label_selector=this_node())(WorkerMailbox).remote()
+        alone = one_machine and ray.get_runtime_context().get_actor_id() is None  # a sweep's trials are actors
+        filesystem, path = storage.locate(scratch)
+        gpu, threads = "GPU" in resources, int(resources["CPU"])
         trainer = (_Alone if alone else _Trainer)(
             run_worker,
-            train_loop_config={"spec": spec, "mailbox": mailbox, "threads": threads, "one_machine": one_machine},
+            train_loop_config={"mailbox": self._mailbox, "gpu": gpu, "threads": threads, "one_machine": one_machine},
             torch_config=ProcessGroup(),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=spec.scale.workers, use_gpu="GPU" in resources, resources_per_worker=resources
+                num_workers=spec.scale.workers, use_gpu=gpu, resources_per_worker=resources
             ),
             run_config=ray.train.RunConfig(
                 name=uuid.uuid4().hex[:12],
@@ -60,10 +61,69 @@ def fit(
                 failure_config=ray.train.FailureConfig(max_failures=spec.scale.max_restarts),
             ),
         )
+        self._fitting = _in_thread(trainer.fit)
+
+    def take(self, spec: TrainingSpec, resources: dict[str, float], last: bool = False) -> bool:
+        """Give them a run, unless they have ended or it needs others."""
+        if self._runs and (self._fitting.done() or self._shape != _shape(spec, resources)):
+            return False
+        self._runs += 1
+        self._last = last or self._runs == _MOST_RUNS
+        return bool(ray.get(self._mailbox.begin.remote([ray.put(spec)], self._last)))
+
+    def watch(self, sink: Sink, stop: threading.Event) -> dict[str, Any]:
+        """Until the loop returns, restarting workers that die. Setting `stop` checkpoints and ends it early."""
+        attempts, asked = 0, 0.0
+        outcome: Any = None
+        while True:
+            ended = self._fitting.done()
+            if stop.is_set():
+                ray.get(self._mailbox.stop.remote())
+                asked = asked or time.monotonic()
+                if not attempts and time.monotonic() - asked > _PENDING_SECONDS:  # still waiting for nodes
+                    return {"status": "interrupted"}
+            for event in ray.get(self._mailbox.take.remote(0.3)):
+                if isinstance(event, OutcomeEvent):
+                    outcome = outcome or event.outcome
+                elif not isinstance(event, StartEvent):
+                    sink(event)
+                elif (attempts := attempts + 1) > 1:
+                    sink(WarningEvent(f"Restarting with {event.workers} worker(s)."))
+                    self._last = True  # the next run is owed all its restarts
+                    self._mailbox.close.remote()
+            if ended and outcome is None:
+                reason = str(self._fitting.exception()).strip().splitlines()[-1]
+                raise RunError(f"the workers failed {max(attempts, 1)} time(s), last with: {reason}")
+            if ended and isinstance(outcome, Exception):
+                raise outcome
+            if ended or (isinstance(outcome, dict) and not self._last):
+                return outcome
+
+    def dismiss(self) -> None:
+        """Between runs. Returns once their resources are free."""
+        self._mailbox.close.remote()
+        wait([self._fitting], _PENDING_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        ray.kill(self._mailbox)
+
+
+def _shape(spec: TrainingSpec, resources: dict[str, float]) -> object:
+    return resources, spec.scale.workers, spec.scale.max_restarts
+
+
+def fit(
+    spec: TrainingSpec, resources: dict[str, float], one_machine: bool, sink: Sink, stop: threading.Event
+) -> dict[str, Any]:
+    """One run, on workers of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        workers = Workers(spec, resources, one_machine, scratch if one_machine else storage.join(spec.output, "ray"))
         try:
-            return _watch(_in_thread(trainer.fit), mailbox, sink, stop)
+            workers.take(spec, resources, last=True)
+            return workers.watch(sink, stop)
         finally:
-            ray.kill(mailbox)
+            workers.kill()
             storage.delete(storage.join(spec.output, "ray"))
 
 
@@ -79,29 +139,3 @@ def _in_thread(function: Any) -> Future[Any]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def _watch(fitting: Future[Any], mailbox: Any, sink: Sink, stop: threading.Event) -> dict[str, Any]:
-    attempts, asked = 0, 0.0
-    outcome: Any = None
-    while True:
-        ended = fitting.done()
-        if stop.is_set():
-            mailbox.stop.remote()
-            asked = asked or time.monotonic()
-            if not attempts and time.monotonic() - asked > _PENDING_SECONDS:  # still waiting for nodes
-                return {"status": "interrupted"}
-        for event in ray.get(mailbox.take.remote(0.3)):
-            if isinstance(event, OutcomeEvent):
-                outcome = outcome or event.outcome
-            elif not isinstance(event, StartEvent):
-                sink(event)
-            elif (attempts := attempts + 1) > 1:
-                sink(WarningEvent(f"Restarting with {event.workers} worker(s)."))
-        if ended and outcome is None:
-            reason = str(fitting.exception()).strip().splitlines()[-1]
-            raise RunError(f"the workers failed {max(attempts, 1)} time(s), last with: {reason}")
-        if ended and isinstance(outcome, Exception):
-            raise outcome
-        if ended:
-            return outcome

@@ -89,26 +89,56 @@ def _join(gpu: bool) -> Any:
 
 
 def run_worker(config: dict[str, Any]) -> None:
-    spec: TrainingSpec = config["spec"]
-    mailbox, gpu, context = config["mailbox"], spec.layout.device == "gpu", ray.train.get_context()
-    if ray.get(mailbox.has_outcome.remote()):  # restarted only so that every rank would end
-        return
-    if context.get_world_rank() == 0:
-        mailbox.put.remote(StartEvent(context.get_world_size()))
-    os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
+    mailbox, context, number, device = config["mailbox"], ray.train.get_context(), 0, None
+    os.environ["DS_ACCELERATOR"] = "cuda" if config["gpu"] else "cpu"
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed compiles CPU Adam with our ninja
-    if loaders := spec.scale.loaders or (2 if gpu else 0 if config["one_machine"] else 1):
-        maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
-        threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
+    while run := ray.get(mailbox.next_run.remote(number)):
+        number, (stored,), last = run
+        if context.get_world_rank() == 0:
+            mailbox.put.remote(StartEvent(context.get_world_size()))
+        stream = _stream(spec := ray.get(stored), config)
+        outcome: Any
+        try:
+            device = device or _start(config)
+            outcome = _fit(spec, device, stream, mailbox)
+        except (UserError, RunError) as error:  # trying again would only repeat these
+            outcome = error
+        failed = isinstance(outcome, Exception)
+        if not (last or failed or _are_all_empty()):
+            ray.get(mailbox.close.remote())
+        if context.get_world_rank() == 0 or failed:
+            ray.get(mailbox.put.remote(OutcomeEvent(outcome)))
+        if failed and context.get_world_size() > 1:
+            raise outcome  # other ranks may be waiting for this one; Ray Train ends them
+
+
+def _stream(spec: TrainingSpec, config: dict[str, Any]) -> Any:
+    if not (loaders := spec.scale.loaders or (2 if config["gpu"] else 0 if config["one_machine"] else 1)):
+        return Feeder()
+    context = ray.train.get_context()
+    maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
+    threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
+    return functools.partial(stream_steps, loaders=loaders)
+
+
+def _start(config: dict[str, Any]) -> Any:
     gc.disable()  # imports make a million objects and no garbage; frozen, they slow no later collection either
     import peft  # noqa: F401
     import torch
 
-    from raytune_vlm.training.loop import Signal
+    import raytune_vlm.training.loop  # noqa: F401
 
     gc.freeze()
     gc.enable()
     torch.set_num_threads(config["threads"])
+    return _join(config["gpu"])
+
+
+def _fit(spec: TrainingSpec, device: Any, stream: Any, mailbox: Any) -> dict[str, Any]:
+    import torch
+
+    from raytune_vlm.training.loop import Signal
+
     stopped, handled = mailbox.until_stopped.remote(), [None]
 
     def stopping() -> bool:
@@ -119,15 +149,19 @@ def run_worker(config: dict[str, Any]) -> None:
         is_new, handled[0] = notice is not None and notice != handled[0], notice
         return Signal.STOP if stopping() else Signal.SAVE if is_new else Signal.NONE
 
-    stream = functools.partial(stream_steps, loaders=loaders) if loaders else Feeder()
-    outcome: Any
     try:
-        outcome = spec.fit(_join(gpu), mailbox.put.remote, stopping, stream=stream, signal=signal)
+        return spec.fit(device, mailbox.put.remote, stopping, stream=stream, signal=signal)
     except torch.OutOfMemoryError:
-        outcome = RunError(OUT_OF_MEMORY)
-    except (UserError, RunError) as error:  # trying again would only repeat these
-        outcome = error
-    if context.get_world_rank() == 0 or isinstance(outcome, Exception):
-        ray.get(mailbox.put.remote(OutcomeEvent(outcome)))
-    if isinstance(outcome, Exception) and context.get_world_size() > 1:
-        raise outcome  # other ranks may be waiting for this one; Ray Train ends them
+        raise RunError(OUT_OF_MEMORY) from None
+
+
+def _are_all_empty() -> bool:
+    """Whether every rank has let go of its model, so that the next run has the memory that new workers would."""
+    import torch
+
+    torch.compiler.reset()
+    gc.collect()
+    own = not any(issubclass(type(one), torch.nn.Parameter) and not one.is_meta for one in gc.get_objects())
+    torch.cuda.empty_cache()
+    torch.distributed.all_gather_object(each := [own] * torch.distributed.get_world_size(), own)
+    return all(each)

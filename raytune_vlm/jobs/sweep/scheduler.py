@@ -1,4 +1,4 @@
-"""Runs a sweep's trials under Ray Tune. Each trial drives the same TorchTrainer that `train` does."""
+"""Runs a sweep's trials under Ray Tune. They drive the TorchTrainer that `train` does, and pass its workers on."""
 
 import tempfile
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
@@ -23,12 +23,16 @@ from raytune_vlm.jobs.run.lifecycle import recorded
 from raytune_vlm.jobs.sweep.trials import ENDED, Sweep, Trial
 from raytune_vlm.reporting.examples import Scored
 
+if TYPE_CHECKING:
+    from raytune_vlm.jobs.ray.trainer import Workers
+
 _STOP_MARK = "stopped-by-asha"
+_resident: list["Workers"] = []  # in a trial's process, which Tune reuses; they end with it
 
 
 @dataclass(frozen=True)
 class Launch:
-    """All that a trial's process needs. Its shards and features exist already."""
+    """All that a trial's process needs. Its shards exist already."""
 
     trial: Trial
     spec: TrainingSpec
@@ -36,9 +40,19 @@ class Launch:
     records: dict[str, int]
 
 
-def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bool) -> None:
-    from raytune_vlm.jobs.ray.trainer import fit
+def _workers_for(launch: Launch, one_machine: bool, scratch: str) -> "Workers":
+    """Those of this process's last trial, if they can take it. They have begun on it."""
+    from raytune_vlm.jobs.ray.trainer import Workers
 
+    if _resident and not _resident[0].take(launch.spec, launch.resources):
+        _resident.pop().dismiss()
+    if not _resident:
+        _resident.append(Workers(launch.spec, launch.resources, one_machine, scratch))
+        _resident[0].take(launch.spec, launch.resources)
+    return _resident[0]
+
+
+def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bool, scratch: str) -> None:
     launch: Launch = ray.get(ray.get(board.fetch.remote(config["id"]))[0])
     trial, stop = launch.trial, threading.Event()
     steps = [line["step"] for line in trial.evaluations()]
@@ -59,13 +73,13 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
     scored = Scored(launch.spec.task, launch.spec.splits["validation"], launch.spec.splits["train"])
     # A failed trial is in its result.json, and is no failure of the sweep.
     with suppress(RunError, UserError), recorded(trial.folder, launch.records, lambda: scored) as result:
-        result |= fit(launch.spec, launch.resources, one_machine, sink, stop)
+        result |= _workers_for(launch, one_machine, scratch).watch(sink, stop)
         if result["status"] == "interrupted" and storage.exists(mark):
             result["status"] = "stopped"
 
 
 class _Asha(ASHAScheduler):
-    """Asks a trial to stop instead of killing it, so that it frees its workers and records how it ended."""
+    """Asks a trial to stop instead of killing it, so that it leaves its workers usable and records how it ended."""
 
     def __init__(self, sweep: Sweep) -> None:
         rungs = {"grace_period": sweep.settings.grace, "reduction_factor": sweep.settings.reduction, "max_t": 1 << 20}
@@ -140,11 +154,12 @@ def run_trials(
 
     # Trials' drivers stay on the head, which is not preempted, and take none of the workers' CPUs.
     on_head = tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
-    trainable = tune.with_resources(lambda config: _run_trial(config, board, sweep, local), on_head)
     unwanted = ("SIGINT_HANDLER", "AUTO_CALLBACK_LOGGERS", "STRICT_METRIC_CHECKING")
     quiet = {f"TUNE_DISABLE_{what}": "1" for what in unwanted}
     (relaying := threading.Thread(target=relay, daemon=True)).start()
     with tempfile.TemporaryDirectory() as scratch, environment(quiet | {"RAY_AIR_NEW_OUTPUT": "0"}):
+        shared = storage.join(scratch, "train") if local else sweep.folder.path("ray")
+        trainable = tune.with_resources(lambda config: _run_trial(config, board, sweep, local, shared), on_head)
         settings = tune.TuneConfig(
             search_alg=_Trials(sweep, ready, board, sink, stop),
             scheduler=_Asha(sweep) if sweep.settings.scheduler == "asha" else None,
@@ -160,3 +175,4 @@ def run_trials(
             done.set()
             relaying.join()
             ray.kill(board)
+            storage.delete(shared)

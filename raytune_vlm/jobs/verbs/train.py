@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from raytune_vlm.jobs.prepare.features import plan_features, training_visits, with_features
+from raytune_vlm.jobs.prepare.features import features_for_run, training_visits
 from raytune_vlm.jobs.prepare.splits import Splits, training_plan
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.lifecycle import recorded, run_in_folder, stop_on_signals, training_spec
@@ -37,11 +37,8 @@ def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, termina
     scored = Scored(task, splits.sets["validation"], splits.sets["train"])
     with recorded(RunFolder(recipe.output), counts, lambda: scored) as result:
         result |= {"device": layout.device, "precision": layout.precision, "reading_seconds": splits.reading_seconds}
-        visits, unencoded = training_visits(plan, recipe, splits), None
-        if runtime.local and layout.device == "cpu":  # a pipeline would have no more cores than the workers have
-            splits, unencoded = plan_features(recipe, task, splits, visits, runtime, terminal)
-        else:
-            splits = with_features(recipe, task, splits, visits, runtime, terminal)
+        visits = training_visits(plan, recipe, splits)
+        splits, unencoded = features_for_run(recipe, task, splits, visits, runtime, terminal)
         result["encoding_seconds"] = splits.encoding_seconds
         with stop_on_signals(terminal) as stop:
             spec = replace(training_spec(recipe, task, splits, layout), unencoded=unencoded)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raytune_vlm.errors import RunError, UserError
-from raytune_vlm.jobs.prepare.features import training_visits, with_features
+from raytune_vlm.jobs.prepare.features import features_for_run, training_visits
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime, cores
@@ -63,8 +63,9 @@ class _Driver:
         if (splits := read_splits(task, recipe.data, runtime, sink)).faults:
             splits.accept(sink)
         visits = training_visits(training_plan(recipe, task, splits), recipe, splits, settings.count)
-        splits = with_features(recipe, task, splits, visits, runtime, sink)
-        spec = replace(training_spec(recipe, task, splits, runtime.layout(recipe)), sweep_metric=settings.metric)
+        splits, unencoded = features_for_run(recipe, task, splits, visits, runtime, sink)
+        spec = training_spec(recipe, task, splits, runtime.layout(recipe))
+        spec = replace(spec, sweep_metric=settings.metric, unencoded=unencoded)
         if self.runtime.runs > 1 and recipe.eval.before and not checksums.read_json(spec.untuned):
             # Trials that start together would each score the untuned model. One that runs alone does it for the rest.
             tally = judge_split(recipe, task, splits, "validation", runtime, sink)

@@ -72,25 +72,33 @@ def test_a_space_is_checked_before_anything_starts(recipe, space, message):
 
 @pytest.mark.ray
 def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
-    pauses, out = Pauses(tmp_path, "step-8"), tmp_path / "run"
-    space = {"train": {"grid": [recipe["train"] | change for change in ({"lr": 1e-3}, {"lr": 1e30}, {"epochs": 3})]}}
+    pauses, out = Pauses(tmp_path, "step-2", "step-8"), tmp_path / "run"
+    changes = {"lr": 1e-3}, {"lr": 2e-3}, {"lr": 1e30}, {"epochs": 3}
+    space, recipe["lora"]["dropout"] = {"train": {"grid": [recipe["train"] | change for change in changes]}}, 0.1
     recipe["data"]["cache"], recipe["tune"] = "cache", {"space": space, "scheduler": "none"}
     arguments = "tune", write_recipe(recipe, tmp_path / "r.yaml"), *pauses.overrides
     process = start_command(*arguments)
-    pauses.reached("step-8", process, timeout=300)  # only the third trial gets so far
+    worker = pauses.reached("step-2", process, timeout=300)
+    (pauses.folder / "step-1").touch()
+    pauses.release("step-2")
+    assert pauses.reached("step-1", process) == worker  # in the second trial
+    pauses.release("step-1")
+    pauses.reached("step-8", process, timeout=300)  # only the last trial gets so far
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
-    assert "trial-0001: failed: the loss or its gradient is not finite" in finish(process, status=-9)
+    assert "trial-0002: failed: the loss or its gradient is not finite" in finish(process, status=-9)
     assert_ends(family)
     first = (out / "trials/trial-0000/metrics.jsonl").read_text()
     output = command(*arguments)
     assert "trial-0000: " not in output and (out / "trials/trial-0000/metrics.jsonl").read_text() == first
     result = read_run(out).result
     assert [(t["id"][-1], t["status"]) for t in result["trials"]] == [
-        ("2", "finished"),
+        ("3", "finished"),
+        ("1", "finished"),
         ("0", "finished"),
-        ("1", "failed"),
+        ("2", "failed"),
     ]
+    assert read_run(out / "trials/trial-0001").curve() == approx(fit(recipe, "train.lr=2e-3").curve(), abs=1e-5)
     assert len(list(tmp_path.glob("cache/scores-v2/*"))) == len(list(tmp_path.glob("cache/features-v1/*"))) == 1
     best = fit(load_recipe(out / "best.yaml", ["task=chat", "chat={}"]).to_dict())
     assert best.result["after"] == approx(result["best"]["metrics"], abs=1e-5)
@@ -100,8 +108,9 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
     assert sorted((run.info.run_name, run.info.status) for run in runs) == [
         ("run", "FINISHED"),
         ("trial-0000", "FINISHED"),
-        ("trial-0001", "FAILED"),
-        ("trial-0002", "FINISHED"),
+        ("trial-0001", "FINISHED"),
+        ("trial-0002", "FAILED"),
+        ("trial-0003", "FINISHED"),
     ]
     assert "already finished" in command(*arguments)
     for run in runs:
