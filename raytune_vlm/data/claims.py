@@ -72,12 +72,14 @@ class Claim:
 
     def end(self) -> None:
         """Jobs that used the same leave one record between them."""
-        with self._lock, suppress(OSError):
+        with self._lock:
             self._ended.set()
-            if self._written and self.used:
-                name = f"ended-{fingerprint(sorted(self.used))}.json"
+        if self._written and self.used:
+            name = f"ended-{fingerprint(sorted(self.used))}.json"
+            with suppress(OSError):
                 checksums.write_json(storage.join(self.cache, FOLDER, name), self._record())
-            if self._written:
+        if self._written:
+            with suppress(OSError):
                 storage.delete(self._file)
 
 

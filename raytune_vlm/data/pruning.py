@@ -13,8 +13,17 @@ from raytune_vlm import storage
 from raytune_vlm.data import claims
 from raytune_vlm.storage import checksums
 
-# Nothing else is ever touched: the default folder also has MLflow's database and copies of models.
 FOLDERS = ("shards-v1", "features-v1", "graphs-v1", "references-v1", "scores-v1", "scores-v2", "splits-v1", "splits-v2")
+# Nothing else is ever touched, since the folder may be one of the user's own.
+_OURS = re.compile(
+    r"""shards-v1/(KEY\.(rows|images)\.parquet|manifests/(index-v\d+-)?KEY\.json)
+    |features-v1/[^/]+/(shards/KEY|\w\w/KEY\.safetensors)
+    |graphs-v1/(KEY/(\d+\.npy|manifest\.json)|surveys(-v2)?/KEY\.json)
+    |references-v1/KEY/\w+/KEY\.json
+    |(scores|splits)-v\d/KEY\.json
+    |.+/\.KEY\.part""".replace("KEY", "[0-9a-f]{32}"),
+    re.VERBOSE,
+)
 _DRAFT_SECONDS = 24 * 3600  # a hidden file younger than this may still be being written
 
 
@@ -124,5 +133,5 @@ def _files(cache: str) -> Iterator[tuple[str, Any]]:
     for folder in FOLDERS:
         filesystem, path = storage.locate(storage.join(cache, folder))
         for info in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True)):
-            if info.is_file:
-                yield folder + info.path[len(path) :], info
+            if info.is_file and _OURS.fullmatch(name := folder + info.path[len(path) :]):
+                yield name, info

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -161,7 +162,7 @@ class ShardImages:
     """A failure may be the store's, or the file may have been rebuilt since, so it is then read whole and anew."""
 
     def __init__(self, uri: str) -> None:
-        self._uri = _file(uri, "images")
+        self._uri, self._lock = _file(uri, "images"), threading.Lock()  # a worker makes steps in two threads
         try:
             self._open(pq.ParquetFile(storage.open_file(self._uri)))
         except _UNREADABLE:
@@ -191,8 +192,9 @@ class ShardImages:
         return None
 
     def read(self, key: str) -> bytes:
-        if (content := self._read(key)) is None:
-            self._reopen()
+        with self._lock:
             if (content := self._read(key)) is None:
-                raise checksums.discard(self._uri)
+                self._reopen()
+                if (content := self._read(key)) is None:
+                    raise checksums.discard(self._uri)
         return content

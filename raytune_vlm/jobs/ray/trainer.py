@@ -81,6 +81,7 @@ class Workers:
                 ray.get(self._mailbox.stop.remote())
                 asked = asked or time.monotonic()
                 if not attempts and time.monotonic() - asked > _PENDING_SECONDS:  # still waiting for nodes
+                    ray.get(self._mailbox.close.remote())
                     return {"status": "interrupted"}
             for event in ray.get(self._mailbox.take.remote(0.3)):
                 if isinstance(event, OutcomeEvent):
@@ -110,7 +111,8 @@ class Workers:
 
 
 def _shape(spec: TrainingSpec, resources: dict[str, float]) -> object:
-    return resources, spec.scale.workers, spec.scale.max_restarts
+    """ZeRO-3 replaces torch's `linear` for good."""
+    return resources, spec.scale.workers, spec.scale.max_restarts, spec.layout.zero == 3
 
 
 def fit(

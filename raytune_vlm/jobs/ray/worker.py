@@ -115,9 +115,10 @@ def run_worker(config: dict[str, Any]) -> None:
 def _stream(spec: TrainingSpec, config: dict[str, Any]) -> Any:
     if not (loaders := spec.scale.loaders or (2 if config["gpu"] else 0 if config["one_machine"] else 1)):
         return Feeder()
-    context = ray.train.get_context()
-    maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
-    threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
+    if not spec.unencoded:  # or no step can be made yet
+        context = ray.train.get_context()
+        maker = StepMaker(spec.task, spec.plan, context.get_world_rank(), context.get_world_size(), 1024, training=True)
+        threading.Thread(target=wake_loaders, args=(maker,), daemon=True).start()
     return functools.partial(stream_steps, loaders=loaders)
 
 

@@ -12,6 +12,7 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
+from ray.tune.trainable import wrap_function
 
 from raytune_vlm import storage
 from raytune_vlm.errors import RunError, UserError
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.ray.trainer import Workers
 
 _STOP_MARK = "stopped-by-asha"
-_resident: list["Workers"] = []  # in a trial's process, which Tune reuses; they end with it
+_resident: list["Workers"] = []  # in a trial's process, which Tune reuses
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,17 @@ class Launch:
     records: dict[str, int]
 
 
+def _dismiss_workers() -> None:
+    if _resident:
+        _resident.pop().dismiss()
+
+
 def _workers_for(launch: Launch, one_machine: bool, scratch: str) -> "Workers":
     """Those of this process's last trial, if they can take it. They have begun on it."""
     from raytune_vlm.jobs.ray.trainer import Workers
 
     if _resident and not _resident[0].take(launch.spec, launch.resources):
-        _resident.pop().dismiss()
+        _dismiss_workers()
     if not _resident:
         _resident.append(Workers(launch.spec, launch.resources, one_machine, scratch))
         _resident[0].take(launch.spec, launch.resources)
@@ -76,6 +82,16 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
         result |= _workers_for(launch, one_machine, scratch).watch(sink, stop)
         if result["status"] == "interrupted" and storage.exists(mark):
             result["status"] = "stopped"
+
+
+def _trainable(*given: Any) -> type:
+    class Trainable(wrap_function(lambda config: _run_trial(config, *given))):  # type: ignore[misc]
+        def cleanup(self) -> None:
+            """Tune calls it when it has no more trials for this process."""
+            _dismiss_workers()
+            super().cleanup()
+
+    return Trainable
 
 
 class _Asha(ASHAScheduler):
@@ -159,7 +175,7 @@ def run_trials(
     (relaying := threading.Thread(target=relay, daemon=True)).start()
     with tempfile.TemporaryDirectory() as scratch, environment(quiet | {"RAY_AIR_NEW_OUTPUT": "0"}):
         shared = storage.join(scratch, "train") if local else sweep.folder.path("ray")
-        trainable = tune.with_resources(lambda config: _run_trial(config, board, sweep, local, shared), on_head)
+        trainable = tune.with_resources(_trainable(board, sweep, local, shared), on_head)
         settings = tune.TuneConfig(
             search_alg=_Trials(sweep, ready, board, sink, stop),
             scheduler=_Asha(sweep) if sweep.settings.scheduler == "asha" else None,

@@ -1,5 +1,6 @@
 """The verb `cache`."""
 
+import errno
 import math
 import os
 import re
@@ -15,6 +16,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.recipe import absolute, load_recipe
 from raytune_vlm.reporting.terminal import quiet
 
+_ROOM = 1 << 20
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"b": 1} | {
     prefix + unit: base**power
@@ -39,15 +41,15 @@ def cache(
     if dry_run and math.isinf(min(age, most)):
         raise UserError("--dry-run goes with --older-than or --max-size")
     uri, prunes = _locate(folder), not dry_run and math.isfinite(min(age, most))
+    since = time.time() - age
     with quiet() as (terminal, _):
         with claims.claimed(uri, "cache", terminal, claims.PRUNING) if prunes else nullcontext() as claim:
-            if claim:
-                claim.write()
+            freed = _announce(claim, since, most) if claim else 0
             contents = Contents(uri)
-            chosen = contents.choose(time.time() - age, most)
+            chosen = contents.choose(since, most)
             if prunes:
                 contents.delete(chosen)
-        freed = sum(map(contents.bytes_of, chosen.values()))
+        freed += sum(map(contents.bytes_of, chosen.values()))
         contents.entries = [entry for entry in contents.entries if entry.name not in chosen]
         rows = _by_job(contents)
         if rows:
@@ -61,6 +63,23 @@ def cache(
         if left > most:
             terminal.say("The rest is in use by running jobs.")
     return {"folder": uri, "bytes": left, "freed": freed, "entries": rows}
+
+
+def _announce(claim: claims.Claim, since: float, most: float) -> int:
+    """On a full disk, where no job can start either, a little is deleted first. Returns how much."""
+    try:
+        claim.write()
+        return 0
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+    contents, first, freed = Contents(claim.cache), {}, 0
+    for name, files in contents.choose(since, most).items():
+        if freed < _ROOM:
+            first[name], freed = files, freed + contents.bytes_of(files)
+    contents.delete(first)
+    claim.write()
+    return freed
 
 
 def _locate(given: str | os.PathLike[str] | None) -> str:

@@ -1,5 +1,6 @@
 """Listing and pruning a cache, alone and beside jobs."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from raytune_vlm.storage import checksums, owners
 from raytune_vlm.tasks.reading import Reading
 from tests import graphs, tiny
 from tests.harness import cache_features, command, fit, ready_for, write_recipe
+from tests.objectives.conftest import with_feedback
 from tests.test_storage import bucket, server  # noqa: F401
 
 
@@ -118,6 +120,29 @@ def test_pruning_at_every_step_changes_no_loss(recipes, folder):
     assert disturbed.curve() == fit(recipes["second"]).curve()
 
 
+def test_all_that_a_preference_run_leaves_can_be_pruned(recipe, folder):
+    source = with_feedback(recipe["data"]["train"][0], "preference")
+    recipe["data"] = {"train": [source], "cache": folder, "validation_share": 0.3}
+    fit(recipe, "objective=dpo", "train.max_steps=1")
+    kinds = {one["kind"] for one in raytune_vlm.cache(folder)["entries"]}
+    assert kinds == {"shards", "features", "references", "scores", "splits"}
+    raytune_vlm.cache(folder, max_size="0")
+    assert storage.listing(folder, recursive=True) == []
+
+
+def test_a_full_disk_can_be_pruned(recipes, folder, monkeypatch):
+    ran(recipes, "first")
+    full, write = on_disk(folder), storage.write
+
+    def write_if_room(uri, content):
+        if on_disk(folder) == full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(uri, content)
+
+    monkeypatch.setattr(storage, "write", write_if_room)
+    assert raytune_vlm.cache(folder, max_size="0")["freed"] == full and on_disk(folder) == 0
+
+
 def test_a_stored_graph_is_held_and_then_deleted_whole(tmp_path):
     recipe = graphs.recipe_on(tmp_path, graphs.write_club(tmp_path / "club"), "edge_list", ["train"], level="node")
     folder = recipe["data"]["cache"]
@@ -125,18 +150,20 @@ def test_a_stored_graph_is_held_and_then_deleted_whole(tmp_path):
         inputs, arrays = ready_for(recipe).inputs(), storage.glob(f"{folder}/graphs-v1/*/*.npy")
         raytune_vlm.cache(folder, max_size="0")
         assert arrays and all(map(storage.exists, arrays))
-    assert raytune_vlm.cache(folder, max_size="0")["bytes"] == 0 and ready_for(recipe).inputs() == inputs
+    raytune_vlm.cache(folder, max_size="0")
+    assert storage.listing(folder, recursive=True) == [] and ready_for(recipe).inputs() == inputs
 
 
 def test_age_counts_from_the_last_use_and_only_the_caches_own_files_go(recipes, folder, tmp_path):
     ran(recipes, "first", "second")
-    others = [tmp_path / "cache" / name for name in ("mlflow.db", "features-v9/a/b", "shards-v1/.fresh.part")]
-    for file in [*others[:2], old_draft := tmp_path / "cache/shards-v1/.old.part"]:
+    names = "mlflow.db", "splits-v1/train.json", f"features-v1/{'a' * 32}.npy", f"shards-v1/.{'b' * 32}.part"
+    others = [tmp_path / "cache" / name for name in names]
+    for file in [*others[:3], old_draft := tmp_path / f"cache/shards-v1/.{'c' * 32}.part"]:
         storage.write(str(file), b"x")
     storage.delete(f"{folder}/{claims.FOLDER}")  # as an earlier release left it
     for file in (tmp_path / "cache").rglob("*"):
         os.utime(file, (time.time() - 40 * 86400,) * 2)
-    others[2].write_bytes(b"x")
+    others[3].write_bytes(b"x")
     first = ran(recipes, "first")
     assert raytune_vlm.cache(folder, older_than="6w")["freed"] == 0
     pruned = raytune_vlm.cache(folder, older_than="30d")
