@@ -34,7 +34,7 @@ def _perturbed(logits: torch.Tensor, drafts: Rows) -> torch.Tensor:
         if draft and draft.params.temperature:
             settings[:, row, 0] = max(draft.params.temperature, 1e-30), max(draft.params.top_p, 1e-30)
             draft.generator = draft.generator or torch.Generator(logits.device).manual_seed(draft.seed)
-            noise[row].exponential_(generator=draft.generator)
+            noise[row].uniform_(generator=draft.generator).log_().neg_()  # twice as fast as `exponential_` on a CPU
     temperature, top_p = upload(settings, logits.device)
     scores = (logits.float() - logits.amax(-1, keepdim=True)) / temperature
     if (settings[1] < 1).any():

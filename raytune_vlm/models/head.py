@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from raytune_vlm.models.tensors import is_thin, thin_linear
+
 _CHUNK_LOGITS = 1 << 25
 
 
@@ -60,7 +62,8 @@ def add_log_probs(head: torch.nn.Linear) -> None:
 
     def forward(hidden: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
         if targets is None:
-            return logits(hidden)
+            thin = is_thin(hidden) and not torch.is_grad_enabled() and type(head) is torch.nn.Linear
+            return thin_linear(hidden, head.weight, head.bias) if thin else logits(hidden)
         return _LogProbs.apply(hidden, head.weight, targets, torch.is_grad_enabled())
 
     head.forward = forward

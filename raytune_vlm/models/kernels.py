@@ -10,6 +10,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from transformers.activations import GELUTanh, SiLUActivation
 
 from raytune_vlm.errors import UserError
+from raytune_vlm.models.tensors import is_thin, thin_linear
 
 
 class _LoraProduct(torch.autograd.Function):
@@ -19,7 +20,7 @@ class _LoraProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, a: Any, b: Any, scale: float) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1])
         low = rows @ a.T  # [tokens, rank]
-        output = torch.nn.functional.linear(x, weight, bias)
+        output = (thin_linear if is_thin(x) else torch.nn.functional.linear)(x, weight, bias)
         output.view(len(rows), len(weight)).addmm_(low, b.T, alpha=scale)
         ctx.save_for_backward(rows, weight, a, b, low)
         ctx.scale, ctx.shape = scale, x.shape

@@ -22,3 +22,15 @@ def on_device(batch: Batch, device: torch.device, but: Container[str] = ()) -> d
 def cached_form(features: torch.Tensor) -> np.ndarray:
     """For the feature cache. NumPy lacks bf16, so its bits are kept as int16, which `view` turns back."""
     return (features.view(torch.int16) if features.dtype == torch.bfloat16 else features).cpu().numpy()
+
+
+def is_thin(x: torch.Tensor) -> bool:
+    """Whether it has as few rows as a step of generation, where `thin_linear` takes half a CPU's usual time."""
+    return x.device.type == "cpu" and x.dtype == torch.float32 and 2 <= x.shape[:-1].numel() <= 48
+
+
+def thin_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """With the weight as the left factor."""
+    product = (weight @ x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)
+    output = product.clone(memory_format=torch.contiguous_format)
+    return output if bias is None else output.add_(bias)
