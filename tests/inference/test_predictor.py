@@ -126,7 +126,7 @@ def test_an_image_is_prefilled_once_and_finished_answers_leave_the_batch(opened)
 def test_a_split_gets_the_same_draws_and_says_what_was_cut_off(opened, recipe_for):
     (predictor, inputs), ready = opened("smolvlm"), ready_for(recipe_for())
     step = StepMaker(ready.task, Plan.once(ready.sets["validation"], 64), 0, 1, 4096, training=False)(1)
-    sampling = replace(DRAWN, stop="e")
+    sampling = replace(DRAWN, stop="b")
     lines = Scorer(ready.task, torch.device("cpu"), "fp32", True, 4, sampling=sampling)(step).in_order()
     for line, own in zip(lines, completions(predictor, inputs, sampling), strict=True):
         assert [one["prediction"] for one in line["samples"]] == [one.text for one in own]

@@ -129,7 +129,12 @@ def test_a_gui_run_can_be_judged_by_its_reward(model, tmp_path):
     data = {"train": [source], "validation": [source], "cache": str(tmp_path / "cache")}
     recipe = {"task": "gui", "model": {"name": model("qwen2vl")}, "data": data}
     found = ready_for(recipe, grpo("click"), "train.best_metric=reward")
-    assert found.plan().steps and list(found.task.metrics) == ["click_accuracy", "format_errors", "reward"]
+    assert found.plan().steps and list(found.task.metrics) == [
+        "click_accuracy",
+        "format_errors",
+        "reward",
+        "reward_click",
+    ]
     with pytest.raises(UserError, match="`anls` applies to no training record"):
         ready_for(recipe, grpo("anls"), "gui.tasks={text2point: 1, point2text: 0}")
 

@@ -103,7 +103,7 @@ def test_a_model_that_overflows_at_once_names_the_precision(recipe_for, monkeypa
 @pytest.mark.slow
 def test_so_does_a_first_loss_that_overflows(recipe_for, monkeypatch, tmp_path):
     loop = make_loop(recipe := recipe_for("llama"), "data.validation=[]", f"output={tmp_path}")
-    loop.engine = in_fp16(recipe, monkeypatch, 2)[0]()
+    loop = replace(loop, engine=in_fp16(recipe, monkeypatch, 2)[0]())
     overflow(loop.engine.model.net)
     with pytest.raises(RunError, match=r"at step 1.*train\.precision") as caught:
         loop.fit()
@@ -114,7 +114,7 @@ def test_so_does_a_first_loss_that_overflows(recipe_for, monkeypatch, tmp_path):
 def test_scoring_a_few_samples_at_a_time_changes_no_result(recipe):
     whole, sizes = fit(recipe, "train.max_steps=1"), []
     loop = make_loop(recipe, "train.max_steps=1")
-    loop.scoring_budget = Budget(tokens=4096, samples=2)
+    loop = replace(loop, scoring_budget=Budget(tokens=4096, samples=2))
     loop.engine.model.register_forward_pre_hook(lambda _, given: sizes.append(given[1].predict * len(given[0].members)))
     assert loop.fit()["after"] == approx(whole.result["after"], abs=1e-5) and max(sizes) == 2
     assert replace(whole, folder=Path(loop.run)).predictions() == whole.predictions()

@@ -92,9 +92,14 @@ def test_attention_choice(recipe, choice, fused):
 def test_gradient_checkpointing_runs_each_layer_again(recipe, monkeypatch):
     calls, attend = Counter(), attention.Blocks.__call__
     for on in (False, True):
-        monkeypatch.setattr(attention.Blocks, "__call__", lambda *a, on=on: calls.update([on]) or attend(*a))
+
+        def counted(*given, on=on):
+            calls[on] += torch.is_grad_enabled()
+            return attend(*given)
+
+        monkeypatch.setattr(attention.Blocks, "__call__", counted)
         fit(recipe, *SHORT, f"scale.gradient_checkpointing={on}")
-    assert calls[True] == 2 * calls[False]
+    assert calls[True] == 2 * calls[False] > 0
 
 
 @pytest.mark.parametrize("zero", [0, 2])
