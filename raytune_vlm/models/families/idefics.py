@@ -21,7 +21,8 @@ class Idefics(Family):
         real = pixels.unfold(1, side, side).unfold(2, side, side)[..., 0, 0].bool().contiguous()  # padding comes last
         patches = upload(real.numpy(), tiles.device)
         mask = None if real.all() else additive(patches.flatten(1), tiles.dtype).transpose(0, 2)
-        states = tower.encoder(inputs_embeds=tower.embeddings(tiles, patches), attention_mask=mask).last_hidden_state
+        embedded = tower.embeddings(tiles, patches).contiguous()  # transposed, every norm after it would copy
+        states = tower.encoder(inputs_embeds=embedded, attention_mask=mask).last_hidden_state
         return list(model.model.connector(tower.post_layernorm(states)))
 
     def token_counts(self, pieces: Sequence[Any], pixels: Sequence[Mapping[str, Any]]) -> list[int]:
