@@ -30,7 +30,7 @@ class Clock(transformers.TrainerCallback):
         self.times: list[float] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.times.append(time.perf_counter())
+        self.times.append(time.time())
 
     on_step_end = on_train_begin
 
@@ -83,7 +83,7 @@ def main(name: str, setting: str, steps: int) -> None:
             return sum(map(len, processor.apply_chat_template(chats, return_dict=False))) / len(chats)
 
         seconds *= mean_tokens(everything) / mean_tokens(chosen)
-    print(json.dumps({"seconds_per_sample": seconds / len(chosen)}))
+    print(json.dumps({"seconds_per_sample": seconds / len(chosen), "step_1": clock.times[:2]}))
 
 
 if __name__ == "__main__":
