@@ -57,7 +57,7 @@ def main(name: str, file: Path, micro_batch: int, count: int) -> None:
     data = data.cast_column("images", List(Image())) if images else data
     (model, processor), clock = load(work.model, images), Clock()
     with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
+        started = time.time()
         parts = {"model": model, "processing_class": processor, "train_dataset": data, "callbacks": [clock]}
         trainer = trainer_of(work, images, micro_batch, folder, **parts)
         trainer.train()
