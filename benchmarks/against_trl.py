@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import describe_machine, report, run, run_verb, steps_of
+from benchmarks.measure import describe_machine, first_step, report, run, run_verb, steps_of
 from benchmarks.peers import Peer, time_peers
 from benchmarks.sweep import compare_sweep
 from benchmarks.workloads import WORKLOADS
@@ -32,10 +32,8 @@ def compare(name: str, epochs: int, workers: int, peer: Peer, scratch: Path) -> 
     }
     if name == "vqa-rad" and workers == 1:
         again, _ = run_verb("train", recipe, scratch / "warm", "train.max_steps=2")
-        first = steps_of(scratch / "warm")[0]
-        ended = first["time"] - again.started
-        for moment, ours in {"begin": ended - first["seconds"], "finish": ended}.items():
-            trl = peer.step_1[moment]
+        for moment, at in first_step(scratch / "warm").items():
+            ours, trl = at - again.started, peer.step_1[moment]
             figures[f"warm_seconds_to_{moment}_step_1"] = {"ours": ours, "trl": trl, "multiple": ours / trl}
     report(f"{name}, {epochs} epoch(s), {workers} worker(s)", figures)
 

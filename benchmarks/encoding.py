@@ -2,34 +2,28 @@
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.gpu.speed import Clock
 from benchmarks.measure import report
 from benchmarks.workloads import WORKLOADS
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.protocol import Placement
 
 PLACEMENT, SIDE = Placement(torch.device("cpu"), "fp32"), 2048
-
-
-def seconds(action: Callable[..., Any], *given: Any) -> float:
-    started = time.perf_counter()
-    action(*given)
-    return time.perf_counter() - started
+CLOCK = Clock(PLACEMENT.device, PLACEMENT.precision)
 
 
 def peak_rate() -> float:
     """Operations a second in a large fp32 product, by the faster of BLAS and oneDNN, at its best of ten."""
     square = torch.randn(SIDE, SIDE)
     forms = [square, square.to_mkldnn()] if torch.backends.mkldnn.is_available() else [square]
-    return 2 * SIDE**3 / min(seconds(torch.nn.functional.linear, one, one) for one in forms * 10)
+    return 2 * SIDE**3 / min(CLOCK.cost(partial(torch.nn.functional.linear, one, one)) for one in forms * 10)
 
 
 def main() -> None:
@@ -47,9 +41,9 @@ def main() -> None:
         encode(pixels[:1])
         rate = peak_rate()
         figures = {
-            "processor_seconds": sum(seconds(task.pixels, image) for image in images) / len(images),
-            "tower_seconds": sum(seconds(encode, [one]) for one in pixels) / len(images),
-            "unfused_tower_seconds": sum(seconds(plain, [one]) for one in pixels) / len(images),
+            "processor_seconds": CLOCK.cost(lambda: [task.pixels(image) for image in images]) / len(images),
+            "tower_seconds": CLOCK.cost(lambda: [encode([one]) for one in pixels]) / len(images),
+            "unfused_tower_seconds": CLOCK.cost(lambda: [plain([one]) for one in pixels]) / len(images),
             "limit_seconds": counter.get_total_flops() / rate,
         }
     report("encoding an image", figures | {"gflop": counter.get_total_flops() / 1e9, "peak_gflops": rate / 1e9})

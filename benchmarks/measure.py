@@ -78,6 +78,12 @@ def steps_of(folder: Path) -> list[dict[str, Any]]:
     return [line for line in read_metrics(str(folder)) if "loss" in line]
 
 
+def first_step(folder: Path) -> dict[str, float]:
+    """The times at which a run would "begin" and "finish" it."""
+    line = steps_of(folder)[0]
+    return {"begin": line["time"] - line["seconds"], "finish": line["time"]}
+
+
 def report(name: str, figures: Mapping[str, Any]) -> None:
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
     print(json.dumps({"benchmark": name, **rounded}), flush=True)

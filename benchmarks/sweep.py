@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.measure import report, run_verb, steps_of
+from benchmarks.measure import first_step, report, run_verb
 from benchmarks.peers import time_peers
 from benchmarks.workloads import WORKLOADS
 from raytune_vlm.jobs.ray.runtime import cores
@@ -15,15 +15,11 @@ TRIALS, EPOCHS = 6, 2
 SPACE = {"train.lr": {"loguniform": [2e-5, 2e-3]}, "lora.rank": {"choice": [4, 8, 16]}}
 
 
-def began(run: Path) -> float:
-    first = steps_of(run)[0]
-    return first["time"] - first["seconds"]
-
-
 def mean_gap(trials: list[Path], concurrency: int) -> float:
     """From the last thing that a trial recorded to the first step of the one that took its place."""
     ends = sorted(read_metrics(str(trial))[-1]["time"] for trial in trials)
-    return fmean(start - end for start, end in zip(sorted(map(began, trials))[concurrency:], ends, strict=False))
+    starts = sorted(first_step(trial)["begin"] for trial in trials)
+    return fmean(start - end for start, end in zip(starts[concurrency:], ends, strict=False))
 
 
 def compare_sweep(scheduler: str, rate: float, concurrency: int | None = None) -> None:
@@ -43,7 +39,7 @@ def compare_sweep(scheduler: str, rate: float, concurrency: int | None = None) -
         figures["trials_scoring_seconds"] = sum(line["seconds"] for line in lines if "validation" in line)
         if concurrency < TRIALS:  # beside a start of new processes that has nothing to prepare, encode or score
             again, _ = run_verb("train", recipe, Path(scratch, "alone"), "train.max_steps=1")
-            gap, start = mean_gap(folders, concurrency), began(Path(scratch, "alone")) - again.started
+            gap, start = mean_gap(folders, concurrency), first_step(Path(scratch, "alone"))["begin"] - again.started
             figures |= {"gap_seconds": gap, "start_seconds": start, "gap_share": gap / start}
     trials = [(t["id"], t["status"], t["steps"], t["metrics"]["exact_match"], t["params"]) for t in result["trials"]]
     report(f"sweep, scheduler {scheduler}", {**figures, "peak_gb": measured.peak_gb, "trials": trials})
