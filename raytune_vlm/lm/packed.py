@@ -17,7 +17,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.lm.generate import continue_pack
 from raytune_vlm.lm.model import LanguageModel, Prefill, answered_rows
-from raytune_vlm.models import attention, head, kernels, recurrence
+from raytune_vlm.models import attention, head, kernels, recurrence, whole_layer
 from raytune_vlm.models.decoding import Decoding
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ class PackedModel(LanguageModel):
         self._stock_attention = self.decoder.config._attn_implementation
         if fast.fused_layers and not placement.sharded and not fast.compile:
             kernels.fuse_decoder(self.decoder)
+            if placement.device.type == "cpu" and placement.precision == "fp32":
+                whole_layer.fuse_layers(self.decoder)
         if fast.liger:
             kernels.use_liger(self.decoder)
         if fast.compile:

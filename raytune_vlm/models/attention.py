@@ -184,11 +184,11 @@ def flash_runs(device: torch.device, dtype: torch.dtype) -> bool:
         return False
 
 
-def _forward(module: Any, q: Any, k: Any, v: Any, mask: Any, *, paths: Any, scaling: float, **options: Any) -> Any:
+def over_paths(module: Any, q: Any, k: Any, v: Any, mask: Any, *, paths: Any, scaling: float, **options: Any) -> Any:
     window = options.get("sliding_window")
     if isinstance(paths.attend, Decoding):
         return paths.attend(module.layer_idx, q, k, v, scaling, window), None
     return paths.attend(q, k, v, scaling, options.get("dropout", 0.0), window), None
 
 
-AttentionInterface.register(NAME, _forward)
+AttentionInterface.register(NAME, over_paths)

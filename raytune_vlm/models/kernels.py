@@ -35,11 +35,15 @@ class _LoraProduct(torch.autograd.Function):
         return x_grad, None, None, low_grad.T @ rows, (low.T @ grad).mul_(ctx.scale).T.contiguous(), None
 
 
-def _fused_forward(layer: Any, x: torch.Tensor, **options: Any) -> torch.Tensor:
-    """For one active adapter without dropout. Any other state of the layer, such as switched off, is left to PEFT."""
+def lone_adapter(layer: Any) -> str | None:
+    """The name of a PEFT layer's adapter, if it is plain LoRA without dropout, switched on, and the only active one."""
     name, *others = [name for name in layer.active_adapters if name in layer.lora_A] or [None]
     simple = name and name not in layer.lora_variant and type(layer.lora_dropout[name]) is torch.nn.Identity
-    if not simple or others or options or layer.disable_adapters or layer.merged or layer.lora_bias[name]:
+    return None if not simple or others or layer.disable_adapters or layer.merged or layer.lora_bias[name] else name
+
+
+def _fused_forward(layer: Any, x: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options or not (name := lone_adapter(layer)):
         return LoraLinear.forward(layer, x, **options)
     base, a, b = layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight
     return _LoraProduct.apply(x, base.weight, base.bias, a, b, layer.scaling[name])
@@ -52,21 +56,29 @@ def fuse_lora(model: Any) -> None:
             layer.forward = functools.partial(_fused_forward, layer)
 
 
+def norm_scale(x: torch.Tensor, eps: float) -> torch.Tensor:
+    """What RMSNorm multiplies each token by."""
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+
+
+def norm_grad(grad: torch.Tensor, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """From the gradient of `x * scale` to that of `x`, in place."""
+    along = torch.linalg.vecdot(grad, x)[..., None].mul_(scale.square()).div_(-x.shape[-1])
+    return grad.addcmul_(x, along).mul_(scale)
+
+
 class _FrozenNorm(torch.autograd.Function):
     """RMSNorm with a frozen fp32 weight, for the CPU, where PyTorch has no fused kernel."""
 
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, eps: float) -> torch.Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
+        ctx.save_for_backward(x, weight, scale := norm_scale(x, eps))
         return (x * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         x, weight, scale = ctx.saved_tensors
-        grad = grad * weight
-        along = torch.linalg.vecdot(grad, x)[..., None].mul_(scale.square()).div_(-x.shape[-1])
-        return grad.addcmul_(x, along).mul_(scale), None, None
+        return norm_grad(grad * weight, x, scale), None, None
 
 
 def _adds_one(norm: Any) -> bool:
