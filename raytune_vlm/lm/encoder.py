@@ -12,7 +12,7 @@ from raytune_vlm.data.batches import Arrays
 from raytune_vlm.lm.image_forms import AMONG_OTHERS, form
 from raytune_vlm.models.families import Family, roots
 from raytune_vlm.models.kernels import pack_frozen_tower
-from raytune_vlm.models.loading import load_model
+from raytune_vlm.models.resident import RESIDENT
 from raytune_vlm.models.tensors import cached_form
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class FrozenEncoder:
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         settings = spec.model.model_copy(update={"quantization": None})  # towers are never quantised
-        model = load_model(spec.files, settings, placement.precision, placement.device).requires_grad_(False)
+        model = RESIDENT.load(spec.files, settings, placement).requires_grad_(False)
         if spec.fast.fused_layers:
             speed_up_tower(model, spec.family, placement)
         decoder = model.get_submodule(spec.family.decoder)

@@ -18,6 +18,7 @@ from raytune_vlm.models import kernels, tuning
 from raytune_vlm.models.footprint import FILL, MOST_TOKENS, PROCESS_BYTES
 from raytune_vlm.models.gpu import card_bytes
 from raytune_vlm.models.loading import DTYPES, load_model
+from raytune_vlm.models.resident import RESIDENT
 from raytune_vlm.models.tensors import on_device
 
 if TYPE_CHECKING:
@@ -50,9 +51,11 @@ class LanguageModel(ABC):
         if placement.sharded and self.family.generic:
             raise UserError(f"scale.zero: stage 3 needs an image-text model's fast paths, but {spec.why_not_packed}")
         seed = torch.initial_seed()
-        self.net = load_model(spec.files, spec.model, placement.precision, placement.device)
+        self.net = RESIDENT.load(spec.files, spec.model, placement)
         torch.manual_seed(seed)  # loading draws random numbers under ZeRO-3 only, and LoRA must start alike
         self.selection = tuning.select(self.net, self.family.towers_in(self.net), spec.model, spec.lora)
+        if self.selection.full:
+            RESIDENT.release()
         self.parts = tuning.apply(self.net, self.selection, spec.lora)
         self.encoder_trains = any(part in self.parts for part in self.family.towers)
         if not spec.why_not_packed:

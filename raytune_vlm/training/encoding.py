@@ -36,5 +36,5 @@ def encode_on_ranks(
     peers.gather(None)  # every rank's files are written
     peers.on_first(wanted.mark_covered, "writing the cache")
     del writer
-    gc.collect()  # the encoder, before the model is loaded
+    gc.collect()  # the encoder, before the model is built
     return time.perf_counter() - began

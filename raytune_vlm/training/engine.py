@@ -54,8 +54,8 @@ class Engine:
     ) -> None:
         self.task, self.train, self.layout = task, train, layout
         use_gpu(device)
-        # It only speeds up CPU collectives, and compiling it takes a minute and a C++ compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It only speeds up CPU collectives, and compiling it takes a minute. Asking about the others takes a second.
+        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         os.environ["LOCAL_RANK"] = str(device.index or 0)  # DeepSpeed picks its GPU by this; Ray's need not match
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
         deepspeed.logger.setLevel(logging.WARNING)

@@ -19,7 +19,7 @@ from typing import Any, Self
 import psutil
 
 from raytune_vlm.errors import UserError
-from raytune_vlm.jobs.ray import cards, reaper
+from raytune_vlm.jobs.ray import cards, fork_server, reaper
 from raytune_vlm.jobs.ray.cards import gpu_has_bf16 as gpu_has_bf16
 from raytune_vlm.jobs.ray.shared_paths import require_shared
 from raytune_vlm.models.settings import Device
@@ -62,6 +62,11 @@ ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+_MODELS = "models"
+_PRELOADED = {  # by each fork server
+    fork_server.USUAL: ["raytune_vlm.jobs.ray.worker", "ray.train.v2.api.data_parallel_trainer"],
+    _MODELS: ["raytune_vlm.jobs.ray.worker", "ray.train.torch", "raytune_vlm.training.loop", "raytune_vlm.lm.packed"],
+}
 
 
 @contextmanager
@@ -85,18 +90,24 @@ def private_home(folder: str) -> str:
 
 
 @contextmanager
-def _on_free_ports() -> Iterator[None]:
-    """The usual ones belong to the user's own Ray. `ray.init` cannot set its agent's, or omit the autoscaler."""
-    from ray._private import parameter
+def _lean_node(dashboard: bool, forking: bool) -> Iterator[None]:
+    """What `ray.init` has no arguments for: no autoscaler, our launcher, and ports that the user's own Ray is not on.
 
-    usual = parameter.RayParams
-    ours = functools.partial(usual, dashboard_agent_listen_port=0, no_monitor=True)
+    Without a dashboard, the process that serves one would only be there to report usage.
+    """
+    from ray._private import node, parameter
+
+    usual, start_dashboard = parameter.RayParams, node.Node.start_api_server
+    launcher = fork_server.__file__ if forking else None
+    ours = functools.partial(usual, dashboard_agent_listen_port=0, no_monitor=True, setup_worker_path=launcher)
     parameter.RayParams = ours  # type: ignore[assignment, misc]
+    if not dashboard:
+        node.Node.start_api_server = lambda self, **_: setattr(self, "_webui_url", "")  # type: ignore[method-assign]
     try:
         with environment(_FREE_PORTS):
             yield
     finally:
-        parameter.RayParams = usual  # type: ignore[misc]
+        parameter.RayParams, node.Node.start_api_server = usual, start_dashboard  # type: ignore[misc, method-assign]
 
 
 @contextmanager
@@ -119,6 +130,7 @@ class Runtime:
         self.scale, self.runs, self._dashboard = scale, runs, dashboard
         self._stack = ExitStack()
         self.started = False
+        self._servers: dict[str, int] = {}
         self._asked: dict[str, cards.Card | UserError] = {}
         self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
 
@@ -138,12 +150,13 @@ class Runtime:
             return
         if self.local:  # also where the caller has no `with` block, so that no private instance reports its usage
             self._stack.enter_context(environment(OFFLINE_RAY))
+            self._preload(fork_server.USUAL)
         import ray
 
-        variables = {name: os.environ.get(name, value) for name, value in _WORKER_DEFAULTS.items()}
+        variables = _unless_set(_WORKER_DEFAULTS)
         handler = signal.getsignal(signal.SIGTERM)
         if self.local:
-            with _on_free_ports(), _deaf_to_sigterm():
+            with _lean_node(self._dashboard, bool(self._servers)), _deaf_to_sigterm():
                 self._start_here(variables)
         elif not ray.is_initialized():
             ray.init(runtime_env={"env_vars": {k: v for k, v in variables.items() if k not in os.environ}})
@@ -152,6 +165,25 @@ class Runtime:
             signal.signal(signal.SIGTERM, handler if callable(handler) else lambda *_: sys.exit(1))
         self.started = True
 
+    def expect_training(self) -> None:
+        """Have a private instance's workers import their libraries from now on, beside whatever the driver does.
+
+        Not where there is a GPU, since importing DeepSpeed starts CUDA, which does not survive a fork.
+        """
+        if self.local and not _has_gpu_driver():
+            self._preload(_MODELS, DS_ACCELERATOR="cpu", **_unless_set(ALLOCATOR))
+            self._preload(fork_server.USUAL)
+
+    def _preload(self, kind: str, **variables: str) -> None:
+        if kind not in self._servers and sys.platform == "linux" and len(self._scratch) < 90:  # a socket's limit
+            variables |= OFFLINE_RAY | _unless_set(_WORKER_DEFAULTS)
+            server = fork_server.serving(self._scratch, kind, _PRELOADED[kind], variables)
+            self._servers[kind] = self._stack.enter_context(server)
+
+    @functools.cached_property
+    def _scratch(self) -> str:
+        return self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rv-", ignore_cleanup_errors=True))
+
     def _start_here(self, variables: dict[str, str]) -> None:
         import ray
         from ray._private import ray_constants
@@ -159,15 +191,15 @@ class Runtime:
         # Ray reads its variable for this once, and the caller may have imported it already.
         self._stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False
-        scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rv-", ignore_cleanup_errors=True))
-        variables["HOME"] = os.path.expanduser("~")
+        scratch, variables["HOME"] = self._scratch, os.path.expanduser("~")
         # Ray's sockets live in its folder, and a socket's path is limited to about 100 characters.
         logs = {"_temp_dir": scratch} if len(scratch) < 36 and "RAY_TMPDIR" not in os.environ else {}
         if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():  # Ray would look in two different homes
             self._stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         self._stack.callback(ray.shutdown)
         earlier = set(psutil.Process().children())
-        with environment({"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase()}):
+        homes = {"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase(), fork_server.FOLDER: scratch}
+        with environment(homes):
             ray.init(
                 address="local",
                 num_cpus=max(cores(), self.runs * self.scale.most * self.cpus_per_worker()),
@@ -178,7 +210,7 @@ class Runtime:
                 runtime_env={"env_vars": variables},
                 **logs,
             )
-        daemons = set(psutil.Process().children()) - earlier
+        daemons = {one for one in psutil.Process().children() if one not in earlier or one.pid in self._servers.values()}
         self._stack.enter_context(reaper.watched(daemons, scratch))
         self._stack.callback(_shut_down, daemons)
 
@@ -198,7 +230,7 @@ class Runtime:
     def device(self) -> Device:
         if self.scale.device != "auto":
             return self.scale.device
-        if self.local and (not glob.glob("/dev/nvidia[0-9]*") + glob.glob("/dev/kfd") + glob.glob("/dev/dxg")):
+        if self.local and not _has_gpu_driver():
             return "cpu"  # known without starting Ray
         if self.resources().get("GPU"):
             return "gpu"
@@ -271,6 +303,14 @@ def _shut_down(daemons: set[psutil.Process]) -> None:
     reaper.end(family)
 
 
+def _has_gpu_driver() -> bool:
+    return any(map(glob.glob, ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dxg")))
+
+
+def _unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
 def _autoscales() -> bool:
     """Our KubeRay manifests set the variable; Ray's own cluster launcher leaves the file."""
     config = Path("~/ray_bootstrap_config.yaml").expanduser()
@@ -283,7 +323,7 @@ def _already_connected() -> bool:
 
 def model_environment() -> dict[str, Any]:
     """The runtime environment of a process that runs a model."""
-    return {"env_vars": {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}}
+    return {"env_vars": _unless_set(ALLOCATOR) | {fork_server.KIND: _MODELS}}
 
 
 def this_node() -> dict[str, str]:

@@ -138,8 +138,10 @@ def _start(config: dict[str, Any]) -> Any:
 def _fit(spec: TrainingSpec, device: Any, stream: Any, mailbox: Any) -> dict[str, Any]:
     import torch
 
+    from raytune_vlm.models.resident import RESIDENT
     from raytune_vlm.training.loop import Signal
 
+    RESIDENT.keep_for(spec.task.model_key())
     stopped, handled = mailbox.until_stopped.remote(), [None]
 
     def stopping() -> bool:
@@ -157,12 +159,15 @@ def _fit(spec: TrainingSpec, device: Any, stream: Any, mailbox: Any) -> dict[str
 
 
 def _are_all_empty() -> bool:
-    """Whether every rank has let go of its model, so that the next run has the memory that new workers would."""
+    """Whether every rank has let go of all but the base model, so that the next run has the memory of new workers."""
     import torch
+
+    from raytune_vlm.models.resident import RESIDENT
 
     torch.compiler.reset()
     gc.collect()
-    own = not any(issubclass(type(one), torch.nn.Parameter) and not one.is_meta for one in gc.get_objects())
+    left = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.Parameter) and not one.is_meta)
+    own = set(map(id, left)) <= set(map(id, RESIDENT.parameters()))
     torch.cuda.empty_cache()
     torch.distributed.all_gather_object(each := [own] * torch.distributed.get_world_size(), own)
     return all(each)
