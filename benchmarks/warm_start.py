@@ -18,6 +18,8 @@ from PIL import Image
 
 from benchmarks.measure import report
 from raytune_vlm import storage
+from raytune_vlm.data.blobs import entry_of
+from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.jobs.prepare.features import training_visits, with_features
 from raytune_vlm.jobs.prepare.splits import SPLITS, read_splits, training_plan
 from raytune_vlm.recipe import Recipe, load_recipe
@@ -48,15 +50,21 @@ def fill(backend: Any, count: int) -> None:
     backend.put_object("bucket", "data/train.jsonl", "".join(json.dumps(one) + "\n" for one in records).encode())
 
 
+def store_blanks(runtime: Any, task: Any, precision: str, store: FeatureStore, shards: Any, sink: Any) -> float:
+    """No image is encoded: a warm start looks only at the manifests that say that a shard's features exist."""
+    for _, keys in store.lacking(shards):
+        store.blobs.write({key: entry_of(key, {}) for key in keys})
+    return 0.0
+
+
 def start(recipe: Recipe) -> dict[str, int]:
-    """No image is encoded: a warm start looks only at the marks that say that a shard's features exist."""
     from tests.harness import Laptop
 
     task, runtime, events = recipe.make_task(), Laptop(recipe.scale), list[Any]()
     splits = read_splits(task, recipe.data, runtime, events.append, without_ray=sys.maxsize)
     splits.accept(events.append)
     visits = training_visits(training_plan(recipe, task, splits), recipe, splits)
-    splits = with_features(recipe, task, splits, visits, runtime, events.append, lambda *_: 0.0)
+    splits = with_features(recipe, task, splits, visits, runtime, events.append, store_blanks)
     if not all(one.features for name in SPLITS for one in splits.sets[name]):
         sys.exit("the features were not cached")
     return splits.counts()

@@ -15,9 +15,11 @@ import torch.distributed as dist
 import yaml
 from safetensors.torch import load_file
 
+from raytune_vlm.data.blobs import Blobs
 from raytune_vlm.data.plan import Plan
 from raytune_vlm.events import NoteEvent
 from raytune_vlm.jobs.prepare.features import training_visits, with_features
+from raytune_vlm.jobs.prepare.lower_layers import cache_lower_layers
 from raytune_vlm.jobs.prepare.splits import SPLITS, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray import cards
@@ -105,6 +107,11 @@ def cache_features(ready):
     ready.splits = with_features(ready.recipe, ready.task, ready.splits, visits, ready.runtime, ready.sink, here)
 
 
+def cached_images(cache):
+    """The key of each entry in the feature cache, with its place."""
+    return [entry for folder in Path(cache).glob("features-v2/*") for entry in Blobs(str(folder)).places()]
+
+
 def said(events):
     """The notes and warnings among these events, a line each."""
     return "\n".join(event.text for event in events if isinstance(event, NoteEvent))
@@ -145,6 +152,8 @@ def make_loop(recipe, *overrides, events=None, **hooks):
     ready = ready_for(recipe, *overrides, sink=sink)
     ready.accept()
     cache_features(ready)
+    visits = training_visits(ready.plan(), ready.recipe, ready.splits)
+    cache_lower_layers(ready.recipe, ready.task, ready.splits, visits, ready.layout(), sink)
     if dist.get_rank() == 0:
         begin(ready.recipe, ready.task, ready.splits)
     return training_spec(ready.recipe, ready.task, ready.splits, ready.layout()).loop(ready.device, sink, **hooks)

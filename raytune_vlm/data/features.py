@@ -1,79 +1,154 @@
-"""The store of frozen image features: one file per distinct image, in a folder per encoder."""
+"""The store of frozen image features: for each encoder, blobs and a manifest for each shard that they cover."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import re
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
 
 from raytune_vlm import storage
 from raytune_vlm.data import claims
+from raytune_vlm.data.batches import Arrays
+from raytune_vlm.data.blobs import Blobs, BlobWriter, Place, entry_of
+from raytune_vlm.data.feature_files import FeatureFiles
+from raytune_vlm.data.plan import WINDOW_SHARDS
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.storage import checksums
 
-VERSION = 1
+VERSION = 2
+_COPIED_AT_ONCE = 64
+
+
+def _places_in(manifest: str) -> dict[str, Place]:
+    return {key: Place(*place) for key, place in (checksums.read_json(manifest) or {}).get("images", {}).items()}
+
+
+_remembered = functools.lru_cache(4 * WINDOW_SHARDS)(_places_in)
 
 
 class FeatureStore:
+    """What version 1 stored for the same encoder is read where it is."""
+
     def __init__(self, folder: str) -> None:
-        self.folder = folder
+        self.folder, self.blobs = folder, Blobs(folder)
+        self._files = FeatureFiles(re.sub(rf"/features-v{VERSION}(/[^/?]+(\?.*)?)$", r"/features-v1\1", folder))
+        self._damage = storage.join(folder, "damage")  # manifests older than it may name a blob that has been given up
 
     @classmethod
     def of(cls, cache: str, encoder: str) -> "FeatureStore":
         return cls(storage.join(cache, f"features-v{VERSION}", encoder))
 
-    def _file(self, image: str) -> str:
-        return storage.join(self.folder, image[:2], f"{image}.safetensors")
+    def _manifest(self, shard: Shard) -> str:
+        return storage.join(self.folder, "shards", f"{shard.digest}.json")
 
-    def _marker(self, shard: Shard) -> str:
-        return storage.join(self.folder, "shards", shard.digest)
-
-    def _load(self, image: str) -> dict[str, np.ndarray] | None:
-        with suppress(FileNotFoundError, SafetensorError):
-            return load(content) if checksums.is_sound(content := storage.read(self._file(image)), True) else None
-        return None
+    def _find(self, images: Collection[str]) -> dict[str, Place]:
+        return {key: place for key, place in self.blobs.places() if key in images}
 
     def has(self, image: str) -> bool:
-        """Whether its file is there and sound."""
-        return self._load(image) is not None
+        """Whether it is there and sound."""
+        place = self._find([image]).get(image)
+        return bool(self.blobs.read(image, place) if place else self._files.load(image))
 
     def put(self, image: str, arrays: Mapping[str, np.ndarray]) -> None:
-        storage.write(self._file(image), checksums.sealed(save(dict(arrays), {checksums.KEY: checksums.BLANK})))
+        """As a blob of its own. For many, use a `BlobWriter`."""
+        self.blobs.write({image: entry_of(image, dict(arrays))})
 
-    def get(self, image: str) -> dict[str, np.ndarray]:
-        if (arrays := self._load(image)) is None:  # without the markers, every file is verified at the next start
-            raise checksums.discard(storage.join(self.folder, "shards"), self._file(image))
-        return arrays
+    def get(self, image: str, shard: Shard | None = None) -> Arrays:
+        """Without a covered shard that has the image, every blob's index is read."""
+        place = _remembered(self._manifest(shard)).get(image) if shard else None
+        if arrays := self.blobs.read(image, place) if place else self._files.load(image):
+            return arrays
+        _remembered.cache_clear()  # another job may have built it anew
+        place = (_remembered(self._manifest(shard)).get(image) if shard else None) or self._find([image]).get(image)
+        if not place:
+            return self._files.get(image)
+        if arrays := self.blobs.read(image, place):
+            return arrays
+        with suppress(OSError):
+            storage.write(self._damage, b"")
+        raise checksums.discard(self.blobs.index(place.blob), self.blobs.file(place.blob))
 
     def uncovered(self, shards: Sequence[Shard]) -> set[str]:
         """The digests of those whose features are not all here."""
-        shards = list({shard.digest: shard for shard in shards if shard.images}.values())
+        shards, local = list({one.digest: one for one in shards if one.images}.values()), storage.is_local(self.folder)
         claims.hold_folder(self.folder)  # any of its images may be one of ours
-        claims.note(*map(self._marker, shards))
-        if storage.is_local(self.folder):
-            return {shard.digest for shard in shards if not self._is_covered(shard)}
-        stamps = storage.stamps(list(map(self._marker, shards)))  # asking for each file would slow every start
-        return {shard.digest for shard, (size, _) in zip(shards, stamps, strict=True) if size is None}
+        claims.note(*map(self._manifest, shards))
+        (_, damaged), *stamps = storage.stamps([self._damage, *map(self._manifest, shards)])
+        left = []
+        for shard, (_, written) in zip(shards, stamps, strict=True):
+            in_doubt = written is not None and written <= (damaged or 0)  # otherwise, reading each would slow a start
+            if written is None or ((local or in_doubt) and not self._is_sound(shard, in_doubt)):
+                left.append(shard)
+        if left and local and storage.exists(self.folder):  # other shards may have had the same images
+            with suppress(OSError):
+                left = self.cover(left)
+        return self._files.uncovered(left) if left else set()
 
-    def _is_covered(self, shard: Shard) -> bool:
-        """A file is read only if its stamp is not the one that it had when it was last found sound."""
-        known = checksums.read_json(self._marker(shard)) or {}
-        keys = list(known) or (ShardImages(shard.uri).keys if storage.exists(self.folder) else [])
-        now = dict(zip(keys, storage.stamps(list(map(self._file, keys))), strict=True))
-        if not keys or not all(now[key] == known.get(key) or self.has(key) for key in keys):
+    def _is_sound(self, shard: Shard, renew: bool) -> bool:
+        """A blob is read only if its stamp is not the one that it had when it was last found sound."""
+        manifest = checksums.read_json(self._manifest(shard)) or {"images": {}, "stamps": {}}
+        places, known = {key: Place(*place) for key, place in manifest["images"].items()}, manifest["stamps"]
+        now = self._stamps(places)
+        changed = {key: place for key, place in places.items() if now[place.blob] != known[place.blob]}
+        for blob in {place.blob for key, place in changed.items() if not self.blobs.read(key, place)}:
+            storage.delete(self.blobs.index(blob))
+        if not places or not all(size for size, _ in storage.stamps([*map(self.blobs.index, now)])):
             return False
-        if now != known:
+        if changed or renew:
             with suppress(OSError):  # a cache that is only read still serves
-                checksums.write_json(self._marker(shard), now)
+                self._write_manifest(shard, places)
         return True
 
+    def _stamps(self, places: Mapping[str, Place]) -> dict[str, Any]:
+        blobs = sorted({place.blob for place in places.values()})
+        return dict(zip(blobs, storage.stamps([*map(self.blobs.file, blobs)]), strict=True))
+
+    def _write_manifest(self, shard: Shard, places: Mapping[str, Place]) -> None:
+        checksums.write_json(self._manifest(shard), {"images": places, "stamps": self._stamps(places)})
+
+    def cover(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Write the manifests of those whose images are all in blobs, and return the others."""
+        images, left = _images_of(shards), []
+        found = self._find({key for keys in images for key in keys})
+        for shard, keys in zip(shards, images, strict=True):
+            if not all(key in found for key in keys):
+                left.append(shard)
+            elif keys:
+                self._write_manifest(shard, {key: found[key] for key in keys})
+        return left
+
     def mark_covered(self, shard: Shard) -> None:
-        """In a store, the marker only names the images, for pruning."""
-        keys = ShardImages(shard.uri).keys
-        stamps = storage.stamps(list(map(self._file, keys))) if storage.is_local(self.folder) else [[]] * len(keys)
-        checksums.write_json(self._marker(shard), dict(zip(keys, stamps, strict=True)))
+        self.cover([shard])
+
+    def lacking(self, shards: Sequence[Shard]) -> list[tuple[str, list[str]]]:
+        """Each shard's URI with the images to encode from it, none twice. Any that version 1 has are copied instead."""
+        images = _images_of(shards)
+        wanted = {key for keys in images for key in keys}
+        wanted -= self._find(wanted).keys()
+        if storage.exists(self._files.folder):
+            wanted -= self._copy_files(list(dict.fromkeys(key for keys in images for key in keys if key in wanted)))
+        parts = []
+        for shard, keys in zip(shards, images, strict=True):
+            parts.append((shard.uri, [key for key in keys if key in wanted]))
+            wanted.difference_update(keys)
+        return [part for part in parts if part[1]]
+
+    def _copy_files(self, images: Sequence[str]) -> set[str]:
+        writer, copied = BlobWriter(self.blobs), set[str]()
+        for at in range(0, len(images), _COPIED_AT_ONCE):
+            some = images[at : at + _COPIED_AT_ONCE]
+            pairs = zip(some, storage.for_each(self._files.load, some), strict=True)
+            writer.add(entries := {key: entry_of(key, arrays) for key, arrays in pairs if arrays})
+            copied.update(entries)
+        writer.flush()
+        return copied
+
+
+def _images_of(shards: Sequence[Shard]) -> list[list[str]]:
+    return storage.for_each(lambda uri: ShardImages(uri).keys, [shard.uri for shard in shards])
 
 
 @dataclass(frozen=True)
@@ -84,5 +159,4 @@ class Unencoded:
     shards: Sequence[Shard]
 
     def mark_covered(self) -> None:
-        for shard in self.shards:
-            self.store.mark_covered(shard)
+        self.store.cover(self.shards)

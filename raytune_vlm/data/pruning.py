@@ -13,11 +13,14 @@ from raytune_vlm import storage
 from raytune_vlm.data import claims
 from raytune_vlm.storage import checksums
 
-FOLDERS = ("shards-v1", "features-v1", "graphs-v1", "references-v1", "scores-v1", "scores-v2", "splits-v1", "splits-v2")
+FOLDERS: tuple[str, ...] = ("shards-v1", "features-v1", "features-v2", "layers-v1", "graphs-v1", "references-v1")
+FOLDERS += ("scores-v1", "scores-v2", "splits-v1", "splits-v2")
 # Nothing else is ever touched, since the folder may be one of the user's own.
 _OURS = re.compile(
     r"""shards-v1/(KEY\.(rows|images)\.parquet|manifests/(index-v\d+-)?KEY\.json)
     |features-v1/[^/]+/(shards/KEY|\w\w/KEY\.safetensors)
+    |features-v2/[^/]+/(shards/KEY\.json|damage)
+    |(features-v2|layers-v1)/[^/]+/blobs/KEY\.(bin|json)
     |graphs-v1/(KEY/(\d+\.npy|manifest\.json)|surveys(-v2)?/KEY\.json)
     |references-v1/KEY/\w+/KEY\.json
     |(scores|splits)-v\d/KEY\.json
@@ -54,7 +57,7 @@ class Contents:
         groups: dict[str, list[str]] = defaultdict(list)
         for file in files:
             parts = file.split("/")
-            in_folder = parts[0].startswith(("features", "graphs", "references")) and len(parts) > 2
+            in_folder = parts[0].startswith(("features", "layers", "graphs", "references")) and len(parts) > 2
             whole = in_folder and not parts[1].startswith("surveys") and not parts[-1].startswith(".")
             groups["/".join(parts[:2]) if whole else _stem(file)].append(file)
         for name, members in groups.items():
@@ -67,12 +70,15 @@ class Contents:
         listed = storage.for_each(checksums.read_json, [storage.join(self.cache, one) for one in markers])
         if not all(listed):
             return [Entry(encoder, files)]
-        images = {storage.name(_stem(file)): file for file in files if "/shards/" not in file}
+        stored: dict[str, list[str]] = defaultdict(list)  # an image's file; or a blob's index, and then the blob
+        for file in sorted(set(files) - set(markers), reverse=True):
+            stored[storage.name(_stem(file))].append(file)
+        names = [one.get("stamps", one) for one in listed if one]
         entries = [
-            Entry(marker, [marker, *(images[key] for key in keys or () if key in images)])
-            for marker, keys in zip(markers, listed, strict=True)
+            Entry(_stem(marker), [marker, *(file for name in own for file in stored.get(name, ()))])
+            for marker, own in zip(markers, names, strict=True)
         ]
-        unlisted = sorted(set(images.values()).difference(*(entry.files for entry in entries)))
+        unlisted = sorted(set(files).difference(*(entry.files for entry in entries)))
         return entries + [Entry(encoder, unlisted)] * bool(unlisted)
 
     def _dated(self, found: Mapping[str, Any]) -> Iterator[Entry]:
@@ -126,7 +132,7 @@ class Contents:
 
 
 def _stem(path: str) -> str:
-    return re.sub(r"(\.rows|\.images)?\.(parquet|json|safetensors)$", "", path)
+    return re.sub(r"(\.rows|\.images)?\.(parquet|json|safetensors|bin)$", "", path)
 
 
 def _files(cache: str) -> Iterator[tuple[str, Any]]:

@@ -62,6 +62,7 @@ class Collator:
             "padded": self.padded,
             "lengths": [len(path) for path in layout.paths],
             "reused": layout.reused,
+            "images": [row["images"] for row in rows],
             "prompt_lengths": [row["prompt_length"] for row in rows],
         }
         return Batch(arrays, {"loss": total}, layout.members, sum(info["lengths"]), "pixel_values" in arrays, info)

@@ -71,6 +71,9 @@ class LanguageModel(ABC):
     def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
         return Prefill(batch, on_device(batch, self.placement.device, but=self.family.host_inputs), encode)
 
+    def flush(self) -> None:
+        """Write what it has gathered for the cache."""
+
     @abstractmethod
     def log_probs(self, prefill: Prefill, temperature: float = 1.0) -> torch.Tensor:
         """[labels] in fp32: those of each sample in turn, in the order of the batch's `members`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.lm.generate import continue_pack
+from raytune_vlm.lm.lower_layers import LowerLayers
 from raytune_vlm.lm.model import LanguageModel, Prefill, answered_rows
 from raytune_vlm.models import attention, head, kernels, recurrence, whole_layer
 from raytune_vlm.models.decoding import Decoding
@@ -68,6 +70,8 @@ class PackedModel(LanguageModel):
             kernels.compile_layers(self.decoder)
         self._last_mlp = kernels.OnlyAtLabels(self.decoder.layers[-1].mlp)
         head.add_log_probs(self.net.lm_head)
+        frozen = spec.cached_layers
+        self._lower = LowerLayers(list(self.decoder.layers[: frozen.layers]), frozen.folder) if frozen else None
 
     def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
         made = super().prefill(batch, encode)
@@ -76,8 +80,15 @@ class PackedModel(LanguageModel):
         self._last_mlp.places = needed if self.spec.fast.label_logits else None
         embedded, inner = self._embed(made.inputs, encode)
         inner["image_at"] = made.inputs.get("image_at")
-        made.hidden = self._decode(embedded, made.inputs["positions"], made.layout, made.cache, **inner).flatten(0, 1)
+        lower = self._lower if batch.tokens and not generating else None  # new tokens need those layers' keys
+        with lower.cached(batch, paths_of(batch)) if lower else nullcontext():
+            hidden = self._decode(embedded, made.inputs["positions"], made.layout, made.cache, **inner)
+        made.hidden = hidden.flatten(0, 1)
         return made
+
+    def flush(self) -> None:
+        if self._lower:
+            self._lower.flush()
 
     def log_probs(self, prefill: Prefill, temperature: float = 1.0) -> torch.Tensor:
         places, targets = prefill.inputs["label_at"], prefill.inputs["label_ids"]

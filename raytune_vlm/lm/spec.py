@@ -1,8 +1,9 @@
 """A language model before its weights load: its files, family and tokeniser. Loader processes need no torch for it."""
 
 import copy
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytune_vlm.data.batches import Arrays, Batch, Sample
 from raytune_vlm.data.images import decode
@@ -25,7 +26,14 @@ _TOKENS_VERSION = 2  # raise it when the same conversation would give other toke
 _tokenisers: dict[tuple[str, str], Tokeniser] = {}  # a loader process gets a new copy of the spec with every call
 
 
+class FrozenLayers(NamedTuple):
+    layers: int  # how many, from the lowest
+    folder: str  # in which their output is kept
+
+
 class ModelSpec:
+    cached_layers: FrozenLayers | None = None
+
     def __init__(
         self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: ChatOptions, section: str
     ) -> None:
@@ -96,6 +104,17 @@ class ModelSpec:
 
         skeleton = loading.load_skeleton(self.files, self.model)
         return skeleton, tuning.select(skeleton, self.family.towers_in(skeleton), self.model, self.lora)
+
+    def frozen_layers(self) -> int:
+        """How many of the decoder's layers lie below the first that trains. The last is never counted."""
+        names = [*self.lora.exclude, *(self.lora.targets or ())]
+        by_layer = self.model.freeze_layers or self.lora.last or self.lora.regex or re.search(r"\d", "".join(names))
+        if self.why_not_packed or not by_layer:
+            return 0
+        (skeleton, chosen), start = self.skeleton(), f"{self.family.decoder}.layers."
+        trained = [*chosen.routed, *chosen.lora.get("language", ()), *chosen.full.get("language", ())]
+        layers = [int(name.removeprefix(start).split(".")[0]) for name in trained if name.startswith(start)]
+        return min(layers, default=len(skeleton.get_submodule(self.family.decoder).layers) - 1)
 
     def activations(self, model: Any) -> Activations:
         return of_language_model(model, self)

@@ -83,6 +83,8 @@ class LoraSettings(Settings):
 class FastSettings(Settings):
     features: bool | Literal["auto"] = "auto"
     """Encode each distinct image once and keep the result. `auto` skips it where images are seen only once."""
+    lower_layers: bool | Literal["auto"] = "auto"
+    """Keep what frozen lower layers make of a sample. `auto` does if samples repeat, on a CPU with a local cache."""
     shared_prefix: bool = True
     """Compute once what the samples of a step begin with in common."""
     packing: bool = True
@@ -90,7 +92,7 @@ class FastSettings(Settings):
     label_logits: bool = True
     """Run the last MLP and the output head only where there are labels."""
     fused_layers: bool = True
-    """Compute LoRA's update, RMSNorm, SwiGLU and a frozen tower's linears in fewer passes."""
+    """Compute LoRA's update, RMSNorm, rotary positions, SwiGLU and a frozen tower's linears in fewer passes."""
     liger: bool = False
     """Use Liger's RMSNorm and SwiGLU kernels. Needs a GPU and the `liger` extra."""
     compile: bool = False

@@ -53,6 +53,14 @@ def read(uri: str) -> bytes:
         return bytes(file.read())
 
 
+def read_range(uri: str, start: int, size: int) -> bytes:
+    """Of a file that is too short, fewer bytes or FileNotFoundError."""
+    if found := s3.find(uri):
+        return found[0].read(found[1], Range=f"bytes={start}-{start + size - 1}")
+    with open_file(uri) as file:
+        return bytes(file.read_at(size, min(start, file.size())))
+
+
 def digest(uri: str) -> str:
     total = hashlib.sha256()
     with open_file(uri) as file:

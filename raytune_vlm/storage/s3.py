@@ -43,19 +43,19 @@ class Bucket:
             yield {"Bucket": self._name, "Key": key}
         except ClientError as error:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            kind = {403: PermissionError, 404: FileNotFoundError}.get(status, OSError)
+            kind = {403: PermissionError, 404: FileNotFoundError, 416: FileNotFoundError}.get(status, OSError)
             raise kind(f"s3://{self._name}/{key}: {error}") from None
         except BotoCoreError as error:
             raise OSError(f"s3://{self._name}/{key}: {error}") from None
 
-    def read(self, key: str) -> bytes:
+    def read(self, key: str, **part: str) -> bytes:
         from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
 
         with self._about(key) as where:
             try:
-                return self._client.get_object(**where)["Body"].read()
+                return self._client.get_object(**where, **part)["Body"].read()
             except (IncompleteReadError, ReadTimeoutError, ResponseStreamingError):  # boto3 does not retry a body
-                return self._client.get_object(**where)["Body"].read()
+                return self._client.get_object(**where, **part)["Body"].read()
 
     def write(self, key: str, content: bytes) -> None:
         with self._about(key) as where:

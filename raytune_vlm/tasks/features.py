@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from raytune_vlm.data.blobs import BlobWriter, entry_of
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.tasks.protocol import Arrays, Placement, TaskEncoder
@@ -24,13 +25,19 @@ class FeatureWriter:
         use_gpu(self.placement.device)
         return self.task.build_encoder(self.placement)
 
+    def entries(self, pixels: Mapping[str, Arrays]) -> dict[str, bytes]:
+        """The images' features, ready for a blob."""
+        features = self.encode(list(pixels.values())) if pixels else ()
+        return {key: entry_of(key, arrays) for key, arrays in zip(pixels, features, strict=True)}
+
     def write(self, pixels: Mapping[str, Arrays]) -> None:
-        for key, features in zip(pixels, self.encode(list(pixels.values())) if pixels else (), strict=True):
-            self.store.put(key, features)
+        self.store.blobs.write(self.entries(pixels))
 
     def write_shard(self, shard: Shard, batch_size: int = 4) -> None:
         """In this process, without Ray."""
-        images = ShardImages(shard.uri)
-        keys = [key for key in images.keys if not self.store.has(key)]
-        for at in range(0, len(keys), batch_size):
-            self.write({key: self.task.pixels(images.read(key)) for key in keys[at : at + batch_size]})
+        images, writer = ShardImages(shard.uri), BlobWriter(self.store.blobs)
+        for _, keys in self.store.lacking([shard]):
+            for at in range(0, len(keys), batch_size):
+                some = keys[at : at + batch_size]
+                writer.add(self.entries({key: self.task.pixels(images.read(key)) for key in some}))
+        writer.flush()

@@ -213,6 +213,21 @@ class LanguageTask(Task):
         part = self._trained_tower()
         return "the model runs on the generic path" if self.family.generic else part and f"the {part} part trains"
 
+    def why_lower_layers_vary(self) -> str | None:
+        """Why frozen layers would not give the same for a sample again, or have to run all the same."""
+        config = self.files.config.get("text_config", self.files.config)
+        if self.model.parts.get("embeddings", "frozen" if self.lora.rank else "full") != "frozen":
+            return "the embeddings train"
+        if any(value for key, value in config.items() if key.endswith(("dropout", "pdrop", "jitter_noise"))):
+            return "they have dropout"
+        if "balance" in self.terms:
+            return "the balance of their experts is part of the loss"
+        if any(isinstance(one, Grpo) for one in self.objectives):
+            return "rollouts are new at every step"
+        if type(self).chats != LanguageTask.chats:
+            return "this task words a sample anew on every visit"
+        return self.why_not_frozen()
+
     def encoder_key(self, precision: Precision) -> str:
         return fingerprint(self.files.weights_key, self.files.text_key, self.model.processor, precision)
 

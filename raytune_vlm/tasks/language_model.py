@@ -36,6 +36,9 @@ class LanguageTaskModel(TaskModel):
             return request.loss(prefill.batch, log_probs if weights is None else log_probs * weights)
         return {"loss": sft.loss(log_probs, weights)}
 
+    def flush(self) -> None:
+        self.lm.flush()
+
     def token_budget(self) -> int:
         return self.lm.token_budget()
 

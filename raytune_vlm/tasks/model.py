@@ -62,6 +62,9 @@ class TaskModel(torch.nn.Module):
         """Values to start trainable parameters from, by name."""
         return {}
 
+    def flush(self) -> None:
+        """Write what it has gathered for the cache. Called with every checkpoint and evaluation."""
+
     def token_budget(self) -> int:
         """The size of a micro-batch that suits the device."""
         return 1024

@@ -27,7 +27,8 @@ def load_sample(shard: str, row: int) -> Sample:
 
 def drawn_sample(plan: Plan, draw: Draw, step: int) -> Sample:
     source = plan.sets[draw.source]
-    shard, features = source.shards[draw.shard], FeatureStore(source.features).get if source.features else None
+    shard = source.shards[draw.shard]
+    features = functools.partial(FeatureStore(source.features).get, shard=shard) if source.features else None
 
     def partner() -> Sample:
         """Files often hold one prompt's answers side by side, or half a file apart."""

@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable
 
+from raytune_vlm.data.blobs import BlobWriter
 from raytune_vlm.data.features import Unencoded
 from raytune_vlm.data.shards import ShardImages
 from raytune_vlm.errors import RunError
@@ -18,23 +19,26 @@ def encode_on_ranks(
 ) -> float | None:
     """Returns the seconds that it took, or None if it was stopped. What was encoded by then is kept."""
     peers, store, began = Peers(), wanted.store, time.perf_counter()
-    writer, total = FeatureWriter(task, placement, store), sum(shard.images for shard in wanted.shards)
-    tell, done = sink if peers.rank == 0 else lambda event: None, 0
+    encoder, writer = FeatureWriter(task, placement, store), BlobWriter(store.blobs)
+    parts = peers.on_first(lambda: store.lacking(wanted.shards), "reading the cache")
+    tell, done, total = sink if peers.rank == 0 else lambda event: None, 0, sum(len(keys) for _, keys in parts)
     tell(ProgressEvent("Encoding images", done, total))
     try:
-        for shard in wanted.shards:
-            images = ShardImages(shard.uri)
-            for start in range(0, len(images.keys), peers.world):
+        for uri, keys in parts:
+            images = ShardImages(uri)
+            for start in range(0, len(keys), peers.world):
                 if peers.any(stopping()):
+                    writer.flush()
                     return None
-                shared = images.keys[start : start + peers.world]
-                own = [key for key in shared[peers.rank : peers.rank + 1] if not store.has(key)]
-                writer.write({key: task.pixels(images.read(key)) for key in own})
+                shared = keys[start : start + peers.world]
+                own = shared[peers.rank : peers.rank + 1]
+                writer.add(encoder.entries({key: task.pixels(images.read(key)) for key in own}))
                 tell(ProgressEvent("Encoding images", done := done + len(shared), total))
+        writer.flush()
     except OSError as error:
         raise RunError(f"storage failed: {error}") from None
-    peers.gather(None)  # every rank's files are written
+    peers.gather(None)  # every rank's blobs are written
     peers.on_first(wanted.mark_covered, "writing the cache")
-    del writer
-    gc.collect()  # the encoder, before the model is built
+    del encoder
+    gc.collect()  # before the model is built
     return time.perf_counter() - began

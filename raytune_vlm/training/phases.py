@@ -62,6 +62,7 @@ class Phases:
             self._reference.move_to(max((one for one in self.reference_steps if one < step), default=0))
 
     def flush(self) -> None:
+        self.engine.model.flush()
         if self._reference:
             self._reference.flush()
 

@@ -8,6 +8,7 @@ import pytest
 
 from raytune_vlm import storage
 from raytune_vlm.data import shards
+from raytune_vlm.data.blobs import Blobs
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.images import Picture
 from raytune_vlm.errors import RunError
@@ -54,6 +55,15 @@ def prepared(recipe):
     return ready
 
 
+def features_of(sets):
+    return {
+        key: FeatureStore(one.features).get(key, shard)["features"].tobytes()
+        for one in (*sets["train"], *sets["validation"])
+        for shard in one.shards
+        for key in shards.ShardImages(shard.uri).keys
+    }
+
+
 def contents(folder, pattern):
     return {file: file.read_bytes() for file in folder.rglob(pattern)}
 
@@ -61,19 +71,21 @@ def contents(folder, pattern):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_each_kind_of_file_is_rebuilt_at_the_start(own, tmp_path, damage):
     sets, cache = prepared(own).sets, tmp_path / "cache"
-    sound = contents(cache, "*.parquet") | contents(cache, "*.safetensors") | contents(cache, "splits-v2/*")
-    for patterns in ("*.rows.parquet *.safetensors", "*.images.parquet splits-v2/*", "manifests/* shards/*"):
+    features = features_of(sets)
+    sound = contents(cache, "*.parquet") | contents(cache, "splits-v2/*")
+    for patterns in ("*.rows.parquet *.bin", "*.images.parquet splits-v2/* blobs/*.json", "manifests/* shards/*"):
         for pattern in patterns.split():
             found = contents(cache, pattern)
             assert found
             for file, content in found.items():
                 file.write_bytes(DAMAGE[damage](content))
         assert prepared(own).sets == sets and sound == {file: file.read_bytes() for file in sound}
+        assert features_of(sets) == features
 
 
 def test_a_run_on_damaged_features_and_untuned_scores_has_the_same_results(own, tmp_path):
     first = fit(own, "eval.generate=false")
-    for file, content in (contents(tmp_path / "cache", "*.safetensors")).items():
+    for file, content in (contents(tmp_path / "cache", "*.bin")).items():
         file.write_bytes(DAMAGE["zeroed"](content))
     (scores,) = tmp_path.glob("cache/scores-v2/*")
     scores.write_text(scores.read_text().replace('"loss":', '"loss":1'))
@@ -82,13 +94,13 @@ def test_a_run_on_damaged_features_and_untuned_scores_has_the_same_results(own, 
 
 
 def test_damage_that_leaves_size_and_time_stops_the_reader_and_is_rebuilt_next(own, tmp_path):
-    one = prepared(own).sets["train"][0]
-    uri, features = one.shards[0].uri, FeatureStore(one.features)
+    sets = prepared(own).sets
+    uri = sets["train"][0].shards[0].uri
     keys = shards.ShardImages(uri).keys
     for pattern, read in {
         f"{storage.name(uri)}.rows.parquet": lambda: shards.read_rows(uri),
         f"{storage.name(uri)}.images.parquet": lambda: list(map(shards.ShardImages(uri).read, keys)),
-        f"{keys[0]}.safetensors": lambda: {name: part.tobytes() for name, part in features.get(keys[0]).items()},
+        next(tmp_path.rglob("*.bin")).name: lambda: features_of(sets),
     }.items():
         expected = read()
         spoil_unseen(next(tmp_path.rglob(pattern)))
@@ -120,13 +132,13 @@ def test_a_copied_cache_is_verified_once_and_a_warm_start_reads_no_shard_or_feat
     prepared(own)
     own["data"]["cache"] = str(shutil.copytree(tmp_path / "cache", tmp_path / "copy", copy_function=shutil.copy))
     monkeypatch.setattr(Reading, "run", None)
-    monkeypatch.setattr(FeatureStore, "put", None)
+    monkeypatch.setattr(Blobs, "write", None)
     opened, open_file = [], storage.open_file
     monkeypatch.setattr(storage, "open_file", lambda uri: opened.append(uri) or open_file(uri))
-    for verified in ({"parquet", "safetensors"}, set()):
+    for verified in ({"parquet", "bin"}, set()):
         opened.clear()
         assert prepared(own).sets["train"][0].features
-        assert {uri.rpartition(".")[2] for uri in opened if "/copy/" in uri} & {"parquet", "safetensors"} == verified
+        assert {uri.rpartition(".")[2] for uri in opened if "/copy/" in uri} & {"parquet", "bin"} == verified
 
 
 def test_files_of_earlier_releases_are_read_without_checksums(own, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from raytune_vlm.tasks.reading import plan_readings
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.tasks.text_scores import score
 from tests import tiny
-from tests.harness import cache_features, ready_for
+from tests.harness import cache_features, cached_images, ready_for
 
 
 @pytest.fixture
@@ -51,10 +51,10 @@ def test_shards_are_reused_until_something_changes(own, tmp_path, change):
     else:
         next(tmp_path.glob("cache/shards-v1/*.images.parquet")).unlink()
     assert not is_current(ready)
-    earlier = set(tmp_path.glob("cache/features-v1/*/*/*.safetensors"))
+    earlier = set(cached_images(tmp_path / "cache"))
     cache_features(again := ready_for(own))
     assert is_current(again) and (again.inputs() == ready.inputs()) == (change == "shard")
-    assert len(set(tmp_path.glob("cache/features-v1/*/*/*.safetensors")) - earlier) == (change == "image")
+    assert len(set(cached_images(tmp_path / "cache")) - earlier) == (change == "image")
 
 
 def test_fingerprints_ignore_paths_and_follow_the_processor(own, tmp_path):

@@ -13,7 +13,7 @@ from raytune_vlm.data import video
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.steps import load_sample
 from tests import tiny
-from tests.harness import fit, ready_for
+from tests.harness import cached_images, fit, ready_for
 
 TAKEN = [1, 3, 5, 7, 9, 11]  # of three seconds at four frames each
 
@@ -35,9 +35,7 @@ def test_a_clip_has_the_loss_and_answer_that_transformers_gives_it(recipe_for, t
     both = kind != "smolvlm2"  # whose processor takes images or videos, but not both
     record = asking("what <video>" + "of <image>" * both + "which", videos=["a.mkv"], images=["a.png"] * both)
     run = fit(recipe_of(recipe, tmp_path, record, record), "train.max_steps=2")
-    assert (
-        run.loop.plan.sets[0].features and len(list(tmp_path.glob("cache/features-v1/*/*/*.safetensors"))) == 1 + both
-    )
+    assert run.loop.plan.sets[0].features and len(cached_images(tmp_path / "cache")) == 1 + both
     processor = tf.AutoProcessor.from_pretrained(name := recipe["model"]["name"])
     marks = ("<|vision_start|><|video_pad|><|vision_end|>", "of <|vision_start|><|image_pad|><|vision_end|>")
     prompt = f"<|im_start|>user\nwhat {''.join(marks) if both else '<video>'}which<|im_end|>\n<|im_start|>assistant\n"

@@ -7,7 +7,7 @@ import pytest
 from raytune_vlm.events import ProgressEvent
 from raytune_vlm.jobs.prepare.features import plan_features, training_visits
 from raytune_vlm.jobs.run.lifecycle import begin, training_spec
-from tests.harness import Run, fit, ready_for
+from tests.harness import Run, cached_images, fit, ready_for
 
 
 @pytest.fixture
@@ -26,13 +26,13 @@ def planned(recipe, tmp_path):
 def test_a_stop_keeps_what_is_encoded_and_the_run_is_the_same(planned, recipe, tmp_path):
     (spec, device), events = planned(), []
 
-    def files():
-        return {file: file.stat().st_mtime_ns for file in tmp_path.glob("cache/features-v1/*/*/*.safetensors")}
+    def entries():
+        return cached_images(tmp_path / "cache")
 
     assert spec.fit(device, events.append, lambda: len(events) > 3) == {"status": "interrupted"}
-    assert len(early := files()) == 3 and events[-1] == ProgressEvent("Encoding images", 3, 15)
+    assert len(early := entries()) == 3 and events[-1] == ProgressEvent("Encoding images", 3, 15)
     spec, device = planned()
     result = spec.fit(device, events.append, lambda: False)
-    assert result["encoding_seconds"] > 0 and early.items() < files().items()
+    assert result["encoding_seconds"] > 0 and entries()[:3] == early and len(entries()) == 15
     assert Run(tmp_path / "run", result).curve() == pytest.approx(fit(recipe).curve(), abs=1e-6)
     assert planned()[0].unencoded is None

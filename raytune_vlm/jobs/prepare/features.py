@@ -86,7 +86,7 @@ def plan_features(
     store, sets = FeatureStore.of(recipe.data.cache, task.encoder_key(precision)), dict(splits.sets)
     lacking = store.uncovered(splits.shards(*visits))
     missing = [shard for shard in worth_encoding(recipe, task, splits, visits) if shard.digest in lacking]
-    if (needed := feature_bytes(missing, precision)) > 0.9 * _free_bytes(store.folder):
+    if (needed := feature_bytes(missing, precision)) > 0.9 * free_bytes(store.folder):
         missing, reason = [], f"they need {needed / 1e9:.1f} GB, which the disk of data.cache lacks"
     lacking -= {shard.digest for shard in missing}
     for name in visits:
@@ -110,7 +110,7 @@ def feature_bytes(shards: Sequence[Shard], precision: Precision) -> int:
     return sum(shard.encoded_bytes for shard in shards) // (1 if precision == "fp32" else 2)
 
 
-def _free_bytes(uri: str) -> float:
+def free_bytes(uri: str) -> float:
     if not storage.is_local(uri):
         return float("inf")
     path = Path(storage.locate(uri)[1])

@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from safetensors.numpy import load, save
 
+from raytune_vlm.data.blobs import BLOB_BYTES
 from raytune_vlm.data.features import FeatureStore
 from raytune_vlm.data.shards import Shard, ShardImages
 from raytune_vlm.errors import RunError, UserError
@@ -106,31 +107,40 @@ class _Encoder(FeatureWriter):
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
         _, began = self.encode, time.time()
-        pairs = zip(batch["key"], batch["pixels"], strict=True)
-        self.write({key: load(pixels) for key, pixels in pairs if not self.store.has(key)})
-        return {"count": [len(batch["key"])], "began": [began]}
+        entries = self.entries({key: load(pixels) for key, pixels in zip(batch["key"], batch["pixels"], strict=True)})
+        return {"key": list(entries), "entry": list(entries.values()), "began": [began] * len(entries)}
 
 
 def build_features(
     runtime: Runtime, task: TaskEncoder, precision: Precision, store: FeatureStore, shards: Sequence[Shard], sink: Sink
 ) -> float:
     """Returns the seconds from the first image's encoding to the last, which leaves out starting the actors."""
+    if not (lacking := store.lacking(shards)):
+        return 0.0
     runtime.start()
-    parts = [(shard.uri, start) for shard in shards for start in range(0, shard.images, _IMAGES_A_TASK)]
+    size = _IMAGES_A_TASK
+    parts = [{"uri": uri, "keys": keys[at : at + size]} for uri, keys in lacking for at in range(0, len(keys), size)]
 
     def preprocess(batch: Any) -> Iterator[dict[str, list[Any]]]:
-        for uri, start in (parts[number] for number in batch["number"]):
-            images = ShardImages(uri)
-            for key in images.keys[start : start + _IMAGES_A_TASK]:
-                yield {"key": [key], "pixels": [b"" if store.has(key) else save(task.pixels(images.read(key)))]}
+        for part in batch.to_pylist():
+            images = ShardImages(part["uri"])
+            yield from ({"key": [key], "pixels": [save(task.pixels(images.read(key)))]} for key in part["keys"])
 
-    gpu, total = runtime.device() == "gpu", sum(shard.images for shard in shards)
-    dataset = numbered(range(len(parts)), min(len(parts), 4096))
+    def write(batch: Any) -> dict[str, list[Any]]:
+        store.blobs.write(dict(zip(batch["key"].to_pylist(), batch["entry"].to_pylist(), strict=True)))
+        return {"count": [len(batch)], "began": [min(batch["began"].to_pylist())]}
+
+    gpu, total = runtime.device() == "gpu", sum(len(keys) for _, keys in lacking)
+    data_context()
+    dataset = ray.data.from_items(parts, override_num_blocks=min(len(parts), 4096))
     dataset.context.target_max_block_size = 1 << 25 if gpu else 1 << 23  # small blocks start the encoder early
     loaders = ray.data.TaskPoolStrategy(4 * runtime.scale.most if gpu else runtime.scale.most)
-    dataset = dataset.map_batches(preprocess, batch_size=None, compute=loaders, num_cpus=0)
+    dataset = dataset.map_batches(preprocess, batch_size=None, batch_format="pyarrow", compute=loaders, num_cpus=0)
     pool = on_pool(runtime, total, task, precision, store)
     dataset = dataset.map_batches(_Encoder, batch_size=4 if gpu else 1, **pool)
+    mean = sum(shard.encoded_bytes for shard in shards) // sum(shard.images for shard in shards)
+    in_a_blob = min(BLOB_BYTES // (mean + 1) + 1, 1024 if gpu else _IMAGES_A_TASK)  # progress is told a blob at a time
+    dataset = dataset.map_batches(write, batch_size=in_a_blob, batch_format="pyarrow", compute=loaders, num_cpus=0)
     began = min(row["began"] for row in follow(dataset, "Encoding images", total, sink))
     return time.time() - began
 

@@ -33,9 +33,9 @@ def serving(folder: str, kind: str, modules: Sequence[str], variables: Mapping[s
         listener.bind(os.path.join(folder, kind))
         listener.listen()
         given = json.dumps([listener.fileno(), sys.path, modules])
-        unheard: Any = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        streams: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         command = [sys.executable, "-P", __file__, "--serve", given]
-        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=environment, **unheard)
+        server = subprocess.Popen(command, pass_fds=[listener.fileno()], env=environment, **streams)
     with server:
         try:
             yield server.pid
@@ -84,7 +84,8 @@ def _take_over(asking: socket.socket, set_by_imports: Mapping[str, str]) -> dict
 
 def _ask(arguments: list[str]) -> bool:
     """Returns when the worker has ended; or False, at once, if no server can start it."""
-    context = json.loads(next((one.removeprefix(_CONTEXT) for one in arguments if one.startswith(_CONTEXT)), "") or "{}")
+    given = next((one.removeprefix(_CONTEXT) for one in arguments if one.startswith(_CONTEXT)), "")
+    context = json.loads(given or "{}")
     variables = {**os.environ, **context.get("env_vars", {})}
     request = {
         "arguments": [one for one in arguments if not one.startswith((_CONTEXT, "--language="))],

@@ -197,7 +197,7 @@ class Runtime:
         if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():  # Ray would look in two different homes
             self._stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         self._stack.callback(ray.shutdown)
-        earlier = set(psutil.Process().children())
+        earlier = {one for one in psutil.Process().children() if one.pid not in self._servers.values()}
         homes = {"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase(), fork_server.FOLDER: scratch}
         with environment(homes):
             ray.init(
@@ -210,7 +210,7 @@ class Runtime:
                 runtime_env={"env_vars": variables},
                 **logs,
             )
-        daemons = {one for one in psutil.Process().children() if one not in earlier or one.pid in self._servers.values()}
+        daemons = set(psutil.Process().children()) - earlier
         self._stack.enter_context(reaper.watched(daemons, scratch))
         self._stack.callback(_shut_down, daemons)
 

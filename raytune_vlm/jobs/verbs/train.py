@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytune_vlm.jobs.prepare.features import features_for_run, training_visits
+from raytune_vlm.jobs.prepare.lower_layers import cache_lower_layers
 from raytune_vlm.jobs.prepare.splits import Splits, training_plan
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.lifecycle import recorded, run_in_folder, stop_on_signals, training_spec
@@ -39,6 +40,7 @@ def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, termina
         result |= {"device": layout.device, "precision": layout.precision, "reading_seconds": splits.reading_seconds}
         visits = training_visits(plan, recipe, splits)
         splits, unencoded = features_for_run(recipe, task, splits, visits, runtime, terminal)
+        cache_lower_layers(recipe, task, splits, visits, layout, terminal)
         result["encoding_seconds"] = splits.encoding_seconds
         with stop_on_signals(terminal) as stop:
             spec = replace(training_spec(recipe, task, splits, layout), unencoded=unencoded)

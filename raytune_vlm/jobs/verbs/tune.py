@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.jobs.prepare.features import features_for_run, training_visits
+from raytune_vlm.jobs.prepare.lower_layers import cache_lower_layers
 from raytune_vlm.jobs.prepare.splits import Splits, read_splits, training_plan
 from raytune_vlm.jobs.prepare.task import checked_task
 from raytune_vlm.jobs.ray.runtime import Runtime, cores
@@ -64,7 +65,8 @@ class _Driver:
             splits.accept(sink)
         visits = training_visits(training_plan(recipe, task, splits), recipe, splits, settings.count)
         splits, unencoded = features_for_run(recipe, task, splits, visits, runtime, sink)
-        spec = training_spec(recipe, task, splits, runtime.layout(recipe))
+        cache_lower_layers(recipe, task, splits, visits, layout := runtime.layout(recipe), sink)
+        spec = training_spec(recipe, task, splits, layout)
         spec = replace(spec, sweep_metric=settings.metric, unencoded=unencoded)
         if self.runtime.runs > 1 and recipe.eval.before and not checksums.read_json(spec.untuned):
             # Trials that start together would each score the untuned model. One that runs alone does it for the rest.

@@ -21,7 +21,7 @@ def test_the_estimates_are_what_the_run_then_takes(recipe, tmp_path, capfd):
     assert found["steps"] == run.result["steps"] and found["overlap"] == {"validation": 0, "test": 0}
     assert found["tokens"] == sum(run.curve("tokens")) + sum(run.curve("samples"))  # a last token is only a target
     assert found["cache_bytes"]["shards"] == size_of(tmp_path, "cache/shards-v1/*.parquet")
-    assert found["cache_bytes"]["features"] == approx(size_of(tmp_path, "cache/features-v1/*/*/*.safetensors"), rel=0.2)
+    assert found["cache_bytes"]["features"] == approx(size_of(tmp_path, "cache/features-v2/*/blobs/*.bin"), rel=0.2)
     parameters, memory = list(run.loop.engine.model.parameters()), found["memory"]
     assert memory["trainable"] == sum(one.numel() for one in parameters if one.requires_grad)
     assert memory["bytes"]["weights"] == sum(one.nbytes for one in parameters)

@@ -100,7 +100,7 @@ def test_a_sweep_survives_a_diverged_trial_and_a_kill(recipe, tmp_path):
     ]
     alone = fit(recipe, "train.lr=2e-3", f"data.cache={tmp_path}/alone")
     assert read_run(out / "trials/trial-0001").curve() == approx(alone.curve(), abs=1e-5)
-    assert len(list(tmp_path.glob("cache/scores-v2/*"))) == len(list(tmp_path.glob("cache/features-v1/*"))) == 1
+    assert len(list(tmp_path.glob("cache/scores-v2/*"))) == len(list(tmp_path.glob("cache/features-v2/*"))) == 1
     best = fit(load_recipe(out / "best.yaml", ["task=chat", "chat={}"]).to_dict())
     assert best.result["after"] == approx(result["best"]["metrics"], abs=1e-5)
     assert read_run(out).weights().keys() == best.weights().keys()

@@ -89,7 +89,7 @@ def test_a_cap_takes_the_longest_unused_and_spares_the_images_that_another_share
     assert on_disk(folder) == before
     pruned = raytune_vlm.cache(folder, max_size=f"{needed}B")
     assert pruned == tried and (pruned["bytes"], pruned["freed"]) == (on_disk(folder), before - needed)
-    assert len(storage.glob(f"{folder}/features-v1/*/shards/*")) == 1
+    assert len(storage.glob(f"{folder}/features-v2/*/shards/*")) == 1
     with monkeypatch.context() as patched:
         patched.setattr(Reading, "run", None)
         assert is_whole(first) and ready_for(recipes["first"]).inputs() == first.inputs()
@@ -176,7 +176,7 @@ def test_age_counts_from_the_last_use_and_only_the_caches_own_files_go(recipes, 
 @pytest.mark.parametrize("folder", [pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 def test_an_encoder_whose_markers_name_no_images_goes_whole(recipes, folder):
     first = ran(recipes, "second", "first")
-    for marker in storage.glob(f"{folder}/features-v1/*/shards/*"):
+    for marker in storage.glob(f"{folder}/features-v2/*/shards/*"):
         storage.write(marker, b"")
     sizes = {(one["job"], one["kind"]): one["bytes"] for one in raytune_vlm.cache(folder)["entries"]}
     raytune_vlm.cache(folder, max_size=f"{sizes['first', 'shards'] + sizes['first', 'features'] - 1}B")

@@ -54,7 +54,7 @@ def test_two_workers_equal_a_plain_loop(trained, recipe):
     run, oracle = trained[0], Oracle(recipe).add_lora(recipe["lora"])
     oracle.losses, oracle.norms = oracle.train(fit(recipe).loop.plan, run.curve("lr"), eps=1e-4)
     assert_matches(run, oracle)
-    assert list(run.folder.parents[1].glob("cache/features-v1/*/*/*.safetensors"))
+    assert list(run.folder.parents[1].glob("cache/features-v2/*/blobs/*.bin"))
 
 
 def test_the_run_folder_and_the_terminal(trained):
