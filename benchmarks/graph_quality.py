@@ -1,6 +1,7 @@
 """Trains the graph recipes on public sets, for each seed, and scores them beside a trivial baseline. Needs no Ray."""
 
 import argparse
+import json
 import statistics
 import tempfile
 import time
@@ -11,9 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.graph_corpus import write_corpus
 from benchmarks.measure import describe_machine, report
+from raytune_vlm import storage
 from raytune_vlm.data.shards import read_rows
 from raytune_vlm.recipe import load_recipe
+from raytune_vlm.settings import fingerprint
 from tests import harness
 
 
@@ -32,15 +36,36 @@ RUNS = {  # the recipe, the data, its format, and what differs from the recipe
     "cora-links": ("links", "cora/cora.zip", "edge_list", []),
     "pretraining": ("pretraining", "ogbg_molbace", "ogb", []),
 }
+HELD_OUT = ("molesol", "molbace")  # the sets whose validation and test molecules pre-training never sees
+OTHER_MOLECULES = ("moleculenet/tox21.csv", "moleculenet/BBBP.csv")
+PRETRAINING = {  # the recipe, and what differs from it
+    "descriptors": ("descriptors", []),
+    "masked": ("pretraining", ["graph.split_by=random", "graph.split_shares=[0.98, 0.02, 0]", "train.epochs=12"]),
+}
+_SHAPE = ("name", "hidden_size", "layers", "heads", "intermediate_size", "aggregation")
 
 
-def recipe_for(name: str, data: Path, work: Path) -> dict[str, Any]:
-    kind, path, form, changes = RUNS[name]
+def recipe_for(kind: str, path: Path, form: str, changes: Sequence[str], output: Path) -> dict[str, Any]:
     recipe = load_recipe(harness.ROOT / f"pipelines/graph-{kind}.yaml", changes).to_dict()
     for source in (source for split in ("train", "validation", "test") for source in recipe["data"][split]):
-        source |= {"path": str(data / path), "format": form}
-    recipe["data"]["cache"] = str(work / "cache")
-    return recipe | {"output": str(work / name), "tune": {}}
+        source |= {"path": str(path), "format": form}
+    recipe["data"]["cache"] = str(output.parent / "cache")
+    return recipe | {"output": str(output), "tune": {}}
+
+
+def pretrain(how: str, data: Path, others: Sequence[Path], work: Path, overrides: Sequence[str]) -> Path:
+    """One run serves every set and seed. It is kept, and made again only for other settings or molecules."""
+    corpus, (kind, changes) = work / "molecules.csv", PRETRAINING[how]
+    counts = write_corpus([data / RUNS[name][1] for name in HELD_OUT], others, corpus)
+    report("pre-training molecules", {"file": str(corpus), **counts})
+    recipe = recipe_for(kind, corpus, "smiles", [*changes, *overrides], work / how)
+    folder, spent = work / f"{how}-{fingerprint(recipe, storage.digest(str(corpus)))[:8]}", time.process_time()
+    if not (folder / "result.json").exists():
+        harness.fit(recipe, f"output={folder}")
+    result = json.loads((folder / "result.json").read_text())
+    losses = {stage: result[stage]["loss"] for stage in ("before", "after") if stage in result}
+    report(f"pre-training, {how}", {"loss": losses, "cpu_seconds": time.process_time() - spent, "run": str(folder)})
+    return folder
 
 
 def trivial(run: Any, split: str) -> dict[str, float]:
@@ -61,7 +86,8 @@ def trivial(run: Any, split: str) -> dict[str, float]:
     return task.score([one | {"prediction": answer} for one in references(split)])
 
 
-def measure(name: str, recipe: dict[str, Any], seeds: Sequence[int], overrides: Sequence[str]) -> None:
+def measure(name: str, recipe: dict[str, Any], seeds: Sequence[int], overrides: Sequence[str]) -> str | None:
+    """Reports each run, and returns the table's row for the metric that chose their weights."""
     scores = []
     for seed in seeds:
         started, spent = time.perf_counter(), time.process_time()
@@ -71,24 +97,59 @@ def measure(name: str, recipe: dict[str, Any], seeds: Sequence[int], overrides: 
         times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - spent}
         stages = {stage: run.result[stage] for stage in ("best_step", "plain", "after", "test") if stage in run.result}
         report(f"{name}, seed {seed}", {**stages, **times, "run": str(run.folder)})
-    if run.loop.task.metrics:
-        means = {metric: statistics.fmean(one[metric] for one in scores) for metric in scores[0]}
-        report(name, {"split": split, "mean": means, "trivial": trivial(run, split)})
+    if not run.loop.task.metrics:
+        return None
+    means, baseline = {key: statistics.fmean(one[key] for one in scores) for key in scores[0]}, trivial(run, split)
+    report(name, {"split": split, "mean": means, "trivial": baseline})
+    metric = recipe["train"]["best_metric"]
+    each, walks = ", ".join(f"{one[metric]:.3f}" for one in scores), run.loop.task.options.walks
+    return f"| {name} | {split} | {metric} | {walks} | {means[metric]:.3f} | {each} | {baseline[metric]:.3f} |"
 
 
-def main() -> None:
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds the sets")
-    parser.add_argument("run", choices=RUNS)
-    parser.add_argument("overrides", nargs="*", help="recipe keys to change; data.test=[] keeps the test unseen")
+    parser.add_argument("run", choices=[*RUNS, "molecules"], help=f"molecules is {' and '.join(HELD_OUT)}")
+    parser.add_argument("overrides", nargs="*", help="recipe keys to change")
+    parser.add_argument("--validation", action="store_true", help="never score the test split; for choosing settings")
+    parser.add_argument("--pretrain", choices=PRETRAINING, help="start from a model that is pre-trained this way")
+    parser.add_argument("--pretrain-with", nargs="+", default=[], metavar="KEY=VALUE", help="its keys to change")
+    parser.add_argument(
+        "--molecules",
+        type=Path,
+        nargs="*",
+        metavar="CSV",
+        help=f"SMILES to pre-train on, beside the sets' training splits. Default: {', '.join(OTHER_MOLECULES)}",
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--work", type=Path, default=Path("runs/graph-quality"), help="for the cache and the runs")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
+    if arguments.pretrain and arguments.run not in (*HELD_OUT, "molecules"):
+        parser.error(f"--pretrain keeps only the test molecules of {' and '.join(HELD_OUT)} unseen")
+    if not arguments.pretrain and (arguments.pretrain_with or arguments.molecules is not None):
+        parser.error("--pretrain-with and --molecules need --pretrain")
+    return arguments
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(words)
+    data, work, rows, start = arguments.data.absolute(), arguments.work.absolute(), [], None
+    overrides = [*arguments.overrides, *["data.test=[]"] * arguments.validation]
     describe_machine()
     with tempfile.TemporaryDirectory() as scratch:
         harness.join_group(scratch)
-        recipe = recipe_for(arguments.run, arguments.data.absolute(), arguments.work.absolute())
-        measure(arguments.run, recipe, arguments.seeds, arguments.overrides)
+        if arguments.pretrain:
+            others = [data / name for name in OTHER_MOLECULES] if arguments.molecules is None else arguments.molecules
+            start = pretrain(arguments.pretrain, data, others, work, arguments.pretrain_with)
+        for name in HELD_OUT if arguments.run == "molecules" else [arguments.run]:
+            kind, path, form, changes = RUNS[name]
+            recipe = recipe_for(kind, data / path, form, changes, work / name)
+            if start:  # whose sizes then hold
+                recipe["model"] = {key: value for key, value in recipe["model"].items() if key not in _SHAPE}
+                recipe["model"]["init_from"] = str(start)
+            rows.append(measure(name, recipe, arguments.seeds, overrides))
+    if any(rows):
+        print("| Set | Split | Metric | Walks | Mean | Seeds | Trivial |", "|---" * 7 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

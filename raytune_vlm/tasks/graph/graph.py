@@ -166,6 +166,7 @@ class Example:
     notes: Sequence[str] = ()
     unread: dict[str, Any] = field(default_factory=dict)  # its record's other fields
     fields: dict[str, Any] = field(default_factory=dict)  # all of them, as its file has them
+    label_names: Sequence[str] = ()  # of the columns of `labels`
 
 
 def to_columns(graph: Graph, doubled: np.ndarray) -> dict[str, Any]:

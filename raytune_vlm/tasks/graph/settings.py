@@ -22,7 +22,7 @@ PRESETS = {  # width and layers
     "xxlarge": (1600, 48),
 }
 PASSWORD_VARIABLE = "RAYTUNE_VLM_SQL_PASSWORD"
-_ADDED = [("type_slot", True)]
+_ADDED = [("type_slot", True), ("descriptors", []), ("ranked_edges", None)]
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -136,6 +136,8 @@ class GraphOptions(Settings):
     """The labels' share of the loss. The rest is for predicting the next token."""
     labels: Names = []
     """The label fields of a table or of JSON; `*` matches any text. Default: `label`, `y` or `target`."""
+    descriptors: Names = []
+    """For pre-training on SMILES: regress these RDKit descriptors, such as `[TPSA, Num*]`, in place of labels."""
     node_attributes: Names = []
     """The categorical fields of nodes in `node_link` and `edge_list` data."""
     edge_attributes: Names = []
@@ -190,6 +192,8 @@ class GraphOptions(Settings):
     """Any two unlinked nodes; or the edge with its head, its tail or its relation replaced."""
     frequency_weights: bool = False
     """In a knowledge graph, weigh a triple down the more often its head and its tail have that relation."""
+    ranked_edges: PositiveInt | None = None
+    """Where an OGB split gives each edge its own negatives, keep this many edges, drawn by `split_seed`."""
     mask_ratio: Annotated[Annotated[float, Field(gt=0, le=1)] | Literal["power", "cosine"], NOT_IN_SHARDS] = "power"
     """The share chosen for masking: fixed, or drawn for each graph as 1 - u^`mask_power` or cos(πu/2)."""
     mask_power: Annotated[float, NOT_IN_SHARDS] = Field(1, gt=0)
@@ -223,8 +227,12 @@ class GraphOptions(Settings):
             "mask_ratio mask_power mask_shares": (self.objective != "masked", "needs objective: masked"),
             "mask_power": (self.mask_ratio != "power", "needs mask_ratio: power"),
             "task_ratio loss labels": (self.pretrains, "has no meaning in pre-training"),
+            "descriptors": (
+                (self.objective, self.level) != ("regression", "graph") or bool(self.labels),
+                "needs objective: regression at level: graph, and no labels",
+            ),
             "neighbours identity_block identity_group": (not self.target_count, "needs level: node or edge"),
-            "negative_sampling frequency_weights": (self.level != "edge", "needs level: edge"),
+            "negative_sampling frequency_weights ranked_edges": (self.level != "edge", "needs level: edge"),
             "negatives": (self.level != "edge" and self.loss != "auc", "needs level: edge, or loss: auc"),
             "walks": (self.objective == "clustering", "must be 1 in clustering, where each walk numbers them anew"),
             "node_floats edge_floats": (not self.use_floats, "needs use_floats"),

@@ -21,6 +21,7 @@ from raytune_vlm.tasks.graph import demo, scores
 from raytune_vlm.tasks.graph.cache import rows
 from raytune_vlm.tasks.graph.fit import fitting
 from raytune_vlm.tasks.graph.fit.fitting import Fitted
+from raytune_vlm.tasks.graph.fit.label_names import LabelNames
 from raytune_vlm.tasks.graph.fit.survey import surveys
 from raytune_vlm.tasks.graph.graph import Example, words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
@@ -60,6 +61,7 @@ class GraphTask(Task):
         folder = self.start.adapter or self.start.base
         self._notes = check_base(self.start.adapter, self.start.files) if folder else []
         self._saved = self._fitted = Fitted.read(folder, options) if folder else None
+        self._names = LabelNames()
         shares = {"labels": options.task_ratio, "tokens": 1 - options.task_ratio}
         self.terms = {"tokens": 1.0} if options.pretrains else {name: share for name, share in shares.items() if share}
 
@@ -112,15 +114,17 @@ class GraphTask(Task):
             )
         if train:
             labels = None if options.pretrains else fitting.fit_labels(found, options)
-            self._fitted = replace(self._saved or fitting.fit_tokens(found, options), labels=labels)
+            names = self._names.first(labels.columns) if labels else ()
+            self._fitted = replace(self._saved or fitting.fit_tokens(found, options), labels=labels, label_names=names)
         columns = None if options.pretrains else self.labels.columns
         found += surveys(others, options, self.cache)
         whose = "the model" if self._saved else "the training data"
         fitting.settle_widths(found, [*self.fitted.widths, columns], whose)
+        self._names.require(self.fitted.label_names, "the training data" if train else "the model")
         self.warnings = fitting.look_alikes(found)
         if options.loss == "auc" and not self.labels.binary:
             raise UserError("graph.loss: auc needs one label with two classes")
-        if self.start.adapter and self._saved and self._saved.labels != self.fitted.labels:
+        if self.start.adapter and self._saved and not self._saved.has_labels_of(self.fitted):
             raise UserError("model.init_from: the adapter has other labels; `export --merge` it and start from that")
         if not self.start.adapter and self.start.base and not train and not self.spec.keeps_head():
             raise UserError("model.head_layers: the saved model's head has other sizes")
@@ -149,7 +153,8 @@ class GraphTask(Task):
     def units(self, source: GraphSource, labelled: bool) -> Iterator[Unit]:
         from raytune_vlm.tasks.graph.readers.formats import units
 
-        return units(source, self.options, self.cache, labelled and not self.options.pretrains)
+        found = units(source, self.options, self.cache, labelled := labelled and not self.options.pretrains)
+        return self._names.noting(found, each_file="*" in "".join(self.options.labels)) if labelled else found
 
     def read(self, record: Example, source: GraphSource, images: ImageReader, labelled: bool) -> Sequence[Row]:
         account_for(record.unread)
@@ -189,11 +194,12 @@ class GraphTask(Task):
         return GraphModel(self.spec, self.fast, placement)
 
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        named = {} if self.options.pretrains or not (names := self.fitted.label_names) else {"label_names": [*names]}
         if not row["labels"]:
-            return {"target": None}
+            return {"target": None, **named}
         targets = self.labels.targets(rows.row_labels(row, self.options), words_by_code(row["words"]))
         query = {"query": row["query"]} if row["query"] >= 0 else {}
-        return {"target": targets if self.options.level == "all_nodes" else targets[0], **query}
+        return {"target": targets if self.options.level == "all_nodes" else targets[0], **query, **named}
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)

@@ -450,3 +450,42 @@ def test_a_records_other_fields_are_named_and_those_of_its_edges_stop_the_job(tm
     (fault,), note = prepared()
     assert "`edge_weight` is not read" in fault and "fields not read: `solvent` (2, such as 'water')." in note
     assert not prepared(ignore=["edge_weight"])[0] and not prepared(fields={"edge_floats": "edge_weight"})[0]
+
+
+def test_label_names_of_lists_edge_lists_and_ogbs_molecules(tmp_path):
+    def names(path, form, **options):
+        return list(read(tmp_path, path, form, **options)[0].task.fitted.label_names)
+
+    lists = write_lines(tmp_path / "lists.jsonl", [TABLE[0] | {"y": None}, TABLE[1] | {"y": [0.5, 2]}])
+    assert names(lists, "table", objective="regression") == ["y[0]", "y[1]"]
+    each = write_lines(tmp_path / "each.jsonl", [TABLE[0] | {"y": [0, 1, 0]}])
+    assert names(each, "table", level="all_nodes") == ["y"]
+    assert names(graphs.write_club(tmp_path / "club"), "edge_list", level="node") == ["label"]
+    folder = write_tables(tmp_path / "set", OGB)
+    assert names(folder, "ogb") == []
+    before = ready_for(recipe_on(tmp_path, folder, "ogb", ())).inputs()
+    write_tables(folder, {"mapping/mol.csv.gz": [('"Toxic, acute"', "smiles", "mol_id")]})
+    assert names(folder, "ogb") == names(shutil.make_archive(folder, "zip", folder), "ogb") == ["Toxic, acute"]
+    assert ready_for(recipe_on(tmp_path, folder, "ogb", ())).inputs() == before
+
+
+def test_a_pattern_that_matches_other_labels_in_another_file_is_refused(tmp_path):
+    for name in "bc":
+        write_lines(tmp_path / f"{name}.jsonl", [TABLE[0] | {"is_a": 1, f"is_{name}": 0}])
+    with pytest.raises(UserError, match=r"c\.jsonl has the labels is_a, is_c, but the training data has is_a, is_b"):
+        read(tmp_path, tmp_path / "*.jsonl", "table", labels="is_*")
+
+
+def test_descriptors_are_the_labels_of_plain_smiles(tmp_path):
+    pytest.importorskip("rdkit")
+    file = write_tables(tmp_path, {"new.smi": ["CCO", "c1ccccc1"]}) / "new.smi"
+    ready, rows = read(tmp_path, file, "smiles", objective="regression", descriptors=["TPSA", "NumH[AD]*ors"])
+    assert list(ready.task.fitted.label_names) == ["TPSA", "NumHAcceptors", "NumHDonors"]
+    assert [row["labels"] for row in rows] == [[pytest.approx(20.23), 1, 1], [0, 0, 0]]
+    for form, options, message in (
+        ("smiles", {"objective": "regression", "descriptors": "MolLogp"}, "no 'MolLogp'.*MolLogP"),
+        ("smiles", {"descriptors": "TPSA"}, "needs objective: regression"),
+        ("table", {"objective": "regression", "descriptors": "TPSA"}, "is for the format smiles"),
+    ):
+        with pytest.raises(UserError, match=message):
+            read(tmp_path, file, form, **options)

@@ -38,10 +38,17 @@ def write_citations(folder):
     return graphs.write_tables(folder, {"a.content": content, "a.cites": cites})
 
 
+def write_molecules(folder):
+    pytest.importorskip("rdkit")
+    molecules = [start + "C" * length + end for start in ("C", "c1ccccc1") for length in range(12) for end in "CONFS"]
+    return graphs.write_tables(folder, {"molecules.csv": ["smiles", *molecules]}) / "molecules.csv"
+
+
 def run_recipe(file, folder, *changes):
     """Only its data and its length are changed."""
     data = load_recipe(file).data
-    path = {"ogb": write_ogb_chains, "edge_list": write_citations}[data.train[0].format](folder / "data")
+    writers = {"ogb": write_ogb_chains, "edge_list": write_citations, "smiles": write_molecules}
+    path = writers[data.train[0].format](folder / "data")
     paths = [f"data.{split}.0.path={path}" for split in graphs.SPLITS if getattr(data, split)]
     own = [f"data.cache={folder}/cache", f"output={folder}/run", "train.max_steps=3", "eval.every=3"]
     return fit(load_recipe(file, [*paths, *own, *changes]).to_dict())
@@ -56,6 +63,13 @@ def test_each_ready_recipe_trains(file, tmp_path):
     if recipe.graph.pretrains:  # its heading says that another recipe can start from it
         start = f"model.init_from={next(tmp_path.glob('run-*'))}"
         assert run_recipe(file.with_stem("graph-classification"), tmp_path, start).result["status"] == "finished"
+    if recipe.graph.descriptors:
+        start, data = next(tmp_path.glob("run-*")), tmp_path / "data/molecules.csv"
+        graphs.write_tables(data.parent, {data.name: [("smiles", "y"), *(("C" * n, n) for n in range(1, 41))]})
+        sources = [f"data.{split}=[{{path: {data}, format: smiles}}]" for split in graphs.SPLITS]
+        run = run_recipe(file.with_stem("graph-regression"), tmp_path, f"model.init_from={start}", *sources)
+        assert run.loop.task.start.shape["num_hidden_layers"] == recipe.model.layers
+        assert run.result["after"]["rmse"] != run.result["before"]["rmse"]
 
 
 @pytest.mark.parametrize("name", ["graphs", "links"])
@@ -77,5 +91,6 @@ def test_a_version_1_model_opens_and_predicts_the_same(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/graph-v1", tmp_path / "v1")
     recipe = load_recipe(folder / "graphs.yaml", [f"model.name={folder}/model", "data.split_method=rank"])
     assert recipe.make_task().labels.classes == ["even", "odd"]
+    assert recipe.make_task().reference({"labels": []}) == {"target": None}  # it has no names for its labels
     expected = json.loads((folder / "expected.json").read_text())["graphs"]
     assert fit(recipe.to_dict(), "train.max_steps=1").result["before"] == approx(expected["after"], abs=1e-4)

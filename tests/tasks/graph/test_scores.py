@@ -1,8 +1,6 @@
 """The metrics equal those of OGB's evaluators."""
 
-import importlib
 import math
-import sys
 
 import numpy as np
 import pytest
@@ -10,20 +8,10 @@ from pytest import approx
 
 from raytune_vlm.tasks.graph.labels import Labels
 from raytune_vlm.tasks.graph.scores import score
+from tests.ogb_sets import evaluate as ogb
+from tests.ogb_sets import imported
 
 BINARY = Labels(kind="single", columns=1, outputs=2, classes=[0, 1])
-
-
-@pytest.fixture
-def ogb(monkeypatch):
-    monkeypatch.setitem(sys.modules, "outdated", None)  # through which importing ogb would look for a newer release
-    pytest.importorskip("ogb.version")
-
-    def evaluate(name, **given):
-        package = {"ogbg": "graphproppred", "ogbn": "nodeproppred", "ogbl": "linkproppred"}[name[:4]]
-        return importlib.import_module(f"ogb.{package}").Evaluator(name).eval(given)
-
-    return evaluate
 
 
 @pytest.fixture
@@ -46,7 +34,7 @@ def ours(labels, truth, guess, level="graph", queries=None):
         ("ogbn-proteins", 112, "rocauc", "roc_auc"),
     ],
 )
-def test_labels_with_gaps_ties_and_a_column_of_one_class(ogb, rng, name, columns, theirs, metric):
+def test_labels_with_gaps_ties_and_a_column_of_one_class(rng, name, columns, theirs, metric):
     truth, guess = rng.randint(2, size=(60, columns)).astype(float), rng.rand(60, columns).round(1)
     truth[:, 1:2] = 0
     truth[rng.rand(*truth.shape) < 0.2] = np.nan
@@ -54,11 +42,11 @@ def test_labels_with_gaps_ties_and_a_column_of_one_class(ogb, rng, name, columns
     assert ours(labels, truth, guess)[metric] == approx(ogb(name, y_true=truth, y_pred=guess)[theirs], abs=1e-12)
 
 
-def test_regression_and_accuracy(ogb, rng):
+def test_regression_and_accuracy(rng):
     truth, guess = rng.randn(2, 50, 1)
     found = ours(Labels(kind="regression", columns=1, outputs=1), truth, guess)
     assert found["rmse"] == approx(ogb("ogbg-molesol", y_true=truth, y_pred=guess)["rmse"], abs=1e-12)
-    mae = importlib.import_module("ogb.lsc").PCQM4Mv2Evaluator().eval({"y_true": truth[:, 0], "y_pred": guess[:, 0]})
+    mae = imported("lsc").PCQM4Mv2Evaluator().eval({"y_true": truth[:, 0], "y_pred": guess[:, 0]})
     assert (found["mae"], found["mse"]) == approx((mae["mae"], found["rmse"] ** 2), abs=1e-12)
     truth, guess = rng.randint(3, size=(2, 50, 1))
     found = ours(Labels(kind="single", columns=1, outputs=3, classes=[0, 1, 2]), truth, guess, "node")
@@ -67,21 +55,41 @@ def test_regression_and_accuracy(ogb, rng):
 
 @pytest.mark.parametrize(("name", "k"), [("ogbl-ppa", 100), ("ogbl-collab", 50), ("ogbl-ddi", 20)])
 @pytest.mark.parametrize("negatives", [10, 400])
-def test_hits_among_shared_negatives(ogb, rng, name, k, negatives):
+def test_hits_among_shared_negatives(rng, name, k, negatives):
     edges, others = np.sqrt(rng.rand(80)).round(2), rng.rand(negatives).round(2)
     found = ours(BINARY, np.arange(80 + negatives)[:, None] < 80, np.append(edges, others)[:, None], "edge")
     assert found[f"hits_at_{k}"] == approx(ogb(name, y_pred_pos=edges, y_pred_neg=others)[f"hits@{k}"])
 
 
-def test_ranks_among_each_querys_own_negatives(ogb, rng):
+@pytest.mark.parametrize("dataset", ["ogbl-citation2", "ogbl-biokg"])
+@pytest.mark.parametrize("highest", [1, 0], ids=["some ties", "all tied"])
+def test_ranks_among_each_querys_own_negatives(rng, dataset, highest):
     import torch
 
-    guess = rng.rand(40, 21).round(1)
-    theirs = ogb("ogbl-citation2", y_pred_pos=torch.tensor(guess[:, 0]), y_pred_neg=torch.tensor(guess[:, 1:]))
+    guess = rng.rand(40, 21).round(1) * highest
+    theirs = ogb(dataset, y_pred_pos=torch.tensor(guess[:, 0]), y_pred_neg=torch.tensor(guess[:, 1:]))
     queries, places = np.divmod(np.arange(guess.size), 21)
     found = ours(BINARY, places[:, None] == 0, guess.reshape(-1, 1), "edge", queries.tolist())
     for mine, name in (("mrr", "mrr"), ("hits_at_1", "hits@1"), ("hits_at_3", "hits@3"), ("hits_at_10", "hits@10")):
         assert found[mine] == approx(float(theirs[f"{name}_list"].mean()), abs=1e-6)
+
+
+def test_missing_labels_count_in_neither_rmse_nor_accuracy(rng):
+    truth, guess = rng.randn(2, 50, 12)
+    truth[rng.rand(*truth.shape) < 0.3] = np.nan
+    evaluator = imported("graphproppred").Evaluator("ogbg-molesol")
+    evaluator.num_tasks = 12  # none of its sets has several numbers
+    found = ours(Labels(kind="regression", columns=12, outputs=12), truth, guess)
+    assert found["rmse"] == approx(evaluator.eval({"y_true": truth, "y_pred": guess})["rmse"], abs=1e-12)
+    truth, guess = np.where(np.isnan(truth[:, :1]), np.nan, rng.randint(3, size=(50, 1))), rng.randint(3, size=(50, 1))
+    found = ours(Labels(kind="single", columns=1, outputs=3, classes=[0, 1, 2]), truth, guess, "node")
+    assert found == approx({"accuracy": ogb("ogbn-papers100M", y_true=truth, y_pred=guess)["acc"]})
+
+
+def test_the_auc_of_links_with_ties(rng):
+    edges, others = np.sqrt(rng.rand(30)).round(1), rng.rand(50).round(1)
+    found = ours(BINARY, np.arange(80)[:, None] < 30, np.append(edges, others)[:, None], "edge")
+    assert found["roc_auc"] == approx(ogb("ogbl-vessel", y_pred_pos=edges, y_pred_neg=others)["rocauc"])
 
 
 def test_clusters_that_are_unsplit_and_pure():

@@ -1,6 +1,7 @@
 """The five guarantees for graphs, and each kind of target through the real loop."""
 
 import json
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -16,6 +17,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.run.saved import trained_recipe
 from raytune_vlm.tasks.graph.modeling.network import GraphConfig, GraphTransformer
 from raytune_vlm.tasks.graph.settings import GraphModelSettings
+from raytune_vlm.tasks.protocol import Sample
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
 from tests import graphs
@@ -194,6 +196,37 @@ def test_walks_are_redrawn_each_epoch_and_fixed_in_evaluation(usual):
     for training in (True, False):
         first, again = tokens(1, training) | tokens(2, training) | tokens(3, training), tokens(4, training)
         assert [again[name] != first[name] for name in again] == [training] * 6
+
+
+def test_a_prediction_averages_its_walks_whatever_is_asked_beside_it(usual):
+    records, found = graphs.coloured()[18:25], {}
+    for walks in (1, 5):
+        predictor = raytune_vlm.load_predictor(usual.folder, [f"graph.walks={walks}"])
+        found[walks] = [one.value for one in predictor.predict(records)]
+        assert [predictor.predict([record])[0].value for record in records] == approx(found[walks], abs=1e-5)
+    assert found[5] != approx(found[1], abs=1e-3)
+    scored = predicted(trained_recipe(usual.folder)[0], "graph.walks=5")
+    assert [one["prediction"] for one in scored] == approx(found[5], abs=1e-5)
+    collator, row = predictor.task.collator, graphs.rows_of(ready_for(trained_recipe(usual.folder)[0]), "validation")[0]
+    drawn = collator.draw(0, Sample(row, (0,), None), training=False)
+    alone = [collator._batch([replace(drawn, visits=[visit])]) for visit in drawn.visits]
+    with torch.no_grad():
+        logits = torch.cat([predictor.model.net(**predictor.model.on_device(batch))["labels"] for batch in alone])
+    assert len(logits.unique(dim=0)) > 1 and float(logits.mean(0).softmax(0)[1]) == approx(found[5][0], abs=1e-5)
+
+
+def test_label_names_are_saved_given_with_predictions_and_held_to(folder, tmp_path):
+    recipe = graphs.coloured_recipe(folder, labels="flag_*")
+    run, names = fit(recipe), ["flag_a", "flag_b"]
+    assert json.loads((run.folder / "model/graph.json").read_text())["label_names"] == names
+    assert [one["label_names"] for one in run.predictions()] == [names] * 7
+    raytune_vlm.export(run.folder, tmp_path / "exported")
+    saved, record = recipe | {"model": {"name": str(tmp_path / "exported")}}, graphs.coloured()[0] | {"graph": {}}
+    assert raytune_vlm.predict(saved, prompt=json.dumps(record))[0]["label_names"] == names
+    swapped = "graph.labels=[flag_b, flag_a]"
+    with pytest.raises(UserError, match="has the labels flag_b, flag_a, but the model has flag_a, flag_b"):
+        predicted(saved, swapped)
+    assert ready_for(saved).task.spec.keeps_head() and not ready_for(saved, swapped).task.spec.keeps_head()
 
 
 TARGETS = {

@@ -1,6 +1,6 @@
 """One large graph: its stored form, the subgraph around a target, and pairs of nodes that it does not link."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 
 import numpy as np
@@ -13,8 +13,14 @@ from raytune_vlm.tasks.graph.tokenising.tokens import most_positions
 from raytune_vlm.tasks.graph.tokenising.walks import eulerise
 from raytune_vlm.tasks.protocol import Arrays
 
+MAX_NODES = 100_000_000
 _TRIES = 10_000
 _HUB = 512  # a longer list of neighbours is searched, not scanned
+
+
+def check_size(count: int, path: str) -> None:
+    if count > MAX_NODES:
+        raise UserError(f"{path} has {count:,} nodes, above the limit of {MAX_NODES:,} for one graph")
 
 
 def pair_keys(pairs: np.ndarray, count: int) -> np.ndarray:
@@ -50,7 +56,20 @@ def pack_names(names: Iterable[str]) -> Arrays:
     }
 
 
+def pack_types(types: Mapping[str, range]) -> Arrays:
+    """For a heterogeneous graph, whose nodes are numbered one type after another."""
+    starts = np.cumsum([0, *map(len, types.values())])
+    return {"type_names": np.array(list(types)), "type_starts": starts} if types else {}
+
+
+def _type_of(arrays: Arrays, node: int) -> int:
+    return int(arrays["type_starts"].searchsorted(node, "right")) - 1
+
+
 def node_name(arrays: Arrays, node: int) -> str:
+    if "type_starts" in arrays:
+        at = _type_of(arrays, node)
+        return f"{arrays['type_names'][at]}:{node - arrays['type_starts'][at]}"
     if "name_starts" not in arrays:
         return str(arrays["names"][node] if "names" in arrays else node)
     return arrays["name_bytes"][slice(*arrays["name_starts"][node : node + 2])].tobytes().decode(errors="surrogatepass")
@@ -141,15 +160,22 @@ class LargeGraph:
         ends = order[nodes[order].searchsorted(part.edges)]
         return replace(part, edges=ends, node_values=part.node_values[nodes], node_floats=part.node_floats[nodes])
 
+    def _like(self, node: int) -> range:
+        """The nodes of its type. A negative of any other would be told by that alone."""
+        if "type_starts" not in self.arrays:
+            return range(len(self.graph))
+        return range(*self.arrays["type_starts"][_type_of(self.arrays, node) :][:2])
+
     def negative(
         self, edge: Sequence[int], relation: int, local: bool, rng: np.random.Generator, evaluating: bool = False
     ) -> tuple[list[int], int]:
         """A pair and relation that is no edge. Training knows nothing of the held-out edges, even to avoid them."""
-        count = len(self.graph)
+        count, choices = len(self.graph), [self._like(node) for node in edge]
         known = [self.arrays[name] for name in ("linked", "held_out")[: 1 + evaluating]]
         for _ in range(_TRIES):
             choice, *draws = rng.random(3)
-            pair, part = [int(draw * count) for draw in draws], int(choice * (2 if relation == MISSING else 3))
+            pair = [nodes[int(draw * len(nodes))] for nodes, draw in zip(choices, draws, strict=True)]
+            part = int(choice * (2 if relation == MISSING else 3))
             if local and part == 2:
                 relations = self.arrays["relations"]
                 other = int(relations[int(draws[0] * len(relations))])

@@ -11,6 +11,7 @@ import numpy as np
 from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.settings import fingerprint
+from raytune_vlm.tasks.graph.fit.label_names import names_differ
 from raytune_vlm.tasks.graph.fit.survey import Survey
 from raytune_vlm.tasks.graph.graph import words_by_code
 from raytune_vlm.tasks.graph.labels import Labels
@@ -33,14 +34,20 @@ class Fitted:
     scales: list[float]  # what each continuous attribute is divided by
     options: dict[str, Any]  # those that the vocabulary and the weights depend on
     labels: Labels | None = None
+    label_names: Sequence[str] = ()  # of the columns; none where the data, or an earlier release, gave none
+
+    def has_labels_of(self, other: "Fitted") -> bool:
+        return self.labels == other.labels and not names_differ(self.label_names, other.label_names)
 
     def files(self) -> dict[str, Any]:
+        """All that decides a result, which the names do not."""
         about = {**vars(self), "vocabulary": fingerprint(self.vocabulary.tokens)}
+        del about["label_names"]
         return {"version": VERSION, **about, "labels": self.labels and self.labels.model_dump()}
 
     def write(self, folder: str) -> None:
         storage.write(storage.join(folder, VOCABULARY_FILE), self.vocabulary.to_text().encode())
-        storage.write_json(storage.join(folder, FILE), self.files())
+        storage.write_json(storage.join(folder, FILE), self.files() | {"label_names": list(self.label_names)})
 
     @classmethod
     def read(cls, folder: str, options: GraphOptions) -> "Fitted":
@@ -55,7 +62,7 @@ class Fitted:
         if changed := [f"graph.{k}: {v}" for k, v in saved.items() if getattr(options, k) != v]:
             raise UserError(f"the model in {folder} needs {', '.join(changed)}")
         labels = about["labels"] and Labels(**about["labels"])
-        return cls(vocabulary, about["widths"], about["scales"], about["options"], labels)
+        return cls(vocabulary, about["widths"], about["scales"], about["options"], labels, about.get("label_names", ()))
 
 
 def settle_widths(found: Sequence[Survey], expected: Sequence[int | None], whose: str) -> list[int]:

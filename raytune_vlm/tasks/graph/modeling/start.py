@@ -69,7 +69,7 @@ class GraphSpec:
 
     def keeps_head(self) -> bool:
         """Whether the base model's head was made for these very labels."""
-        same = self.saved is not None and (self.options.pretrains or self.saved.labels == self.fitted.labels)
+        same = self.saved is not None and (self.options.pretrains or self.saved.has_labels_of(self.fitted))
         return same and not self.start.adapter and self.config()["head_sizes"] in (None, self.start.head_sizes)
 
 

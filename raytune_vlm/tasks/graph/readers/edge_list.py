@@ -200,7 +200,7 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     else:
         arrays = _links(graph, members, options) | _pair_labels(lists)
     arrays |= _weights(lists, arrays) if lists.weighed else {}
-    about = {"rejects": lists.rejects, "notes": lists.reader.notes}
+    about = {"rejects": lists.rejects, "notes": lists.reader.notes, "labels": lists.reader.columns}
     return Stored(arrays | pack_names(lists.places), lists.reader.words, about)
 
 

@@ -72,6 +72,10 @@ def spread(value: Any) -> list[Any]:
     return [item for part in value for item in spread(part)] if isinstance(value, list) else [value]
 
 
+def _column_names(name: str, width: int) -> list[str]:
+    return [name] if width == 1 else [f"{name}[{at}]" for at in range(width)]
+
+
 def node_key(value: Any) -> str:
     """The same for 7, 7.0 and "7"."""
     return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
@@ -88,6 +92,7 @@ class Reader:
     notes: list[str] = field(default_factory=list)
     decimal_commas: bool = False  # other labels of its table have them
     used: set[str] = field(default_factory=set)  # names of fields that were asked for
+    columns: Sequence[str] = ()  # the names of the label columns that were read
 
     def spellings(self, name: str) -> Sequence[str]:
         return [field_name(self.source.fields[name])] if name in self.source.fields else _WORDED[name]
@@ -105,6 +110,8 @@ class Reader:
 
     def label_names(self, keys: Collection[str]) -> list[str]:
         """A pattern that matches nothing stays as it is, and so is missed by name."""
+        if self.options.descriptors:
+            return []
         if not self.options.labels:
             return [name for name in LABELS if name in keys][:1]
         return [name for one in self.options.labels for name in matching([one], keys) or [one]]
@@ -127,6 +134,9 @@ class Reader:
         rows = [[np.nan] * width if np.isnan(row).all() else row for row in rows]
         if any(len(row) != width for row in rows):
             raise RecordError("its labels are lists of different lengths")
+        filled = next((item for item, row in zip(items, rows, strict=True) if not np.isnan(row).all()), None)
+        if filled is not None:  # a blank may stand for a list of any length
+            self.columns = [column for name in names for column in _column_names(name, len(spread(filled.get(name))))]
         return np.array(rows, float) if self.labelled or not np.isnan(rows).all() else None
 
     def label(self, value: Any) -> float:
@@ -168,11 +178,14 @@ class Reader:
             if not labels.size or labels.size % len(graph):
                 raise RecordError(f"it has {labels.size} label(s) for {len(graph)} nodes")
             labels = labels.reshape(len(graph), -1)
+            if len(self.columns) > labels.shape[1] and len(names := self.label_names(record)) == 1:  # one list of all
+                self.columns = _column_names(names[0], labels.shape[1])
         name, weight = self.get(record, "id"), self.get(record, "weight")
         known = {*self.used, *self.label_names(record), *self.spellings("split")}
         return Example(
             graph,
             labels=labels,
+            label_names=self.columns,
             targets=roots[:wanted],
             weight=1.0 if weight is None else as_measure(weight, "weight"),
             id=None if name is None else node_key(name),

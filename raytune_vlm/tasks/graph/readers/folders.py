@@ -39,7 +39,7 @@ def digests(path: str, pattern: str) -> dict[str, str]:
     for file in files.values():
         if (size := storage.info(file).size) is None:
             raise UserError(f"{file} is a link to a file that is missing")
-        _refuse_large(file, size)
+        refuse_large(file, size)
     return {name: storage.digest(file) for name, file in files.items()}
 
 
@@ -52,7 +52,7 @@ def unchanged(path: str, pattern: str, expected: dict[str, str]) -> Iterator[Non
         raise changed(path)
 
 
-def _refuse_large(file: str, size: int) -> None:
+def refuse_large(file: str, size: int) -> None:
     if size > FILE_LIMIT:
         raise UserError(f"{file} is over 4 GiB unpacked, the limit for a file that is parsed whole")
 
@@ -66,7 +66,7 @@ def opened(path: str, pattern: str) -> Iterator[Files]:
         try:
             with zipfile.ZipFile(storage.open_file(path)) as archive:
                 members = [one for one in archive.infolist() if re.search(pattern, one.filename.lower())]
-                _refuse_large(path, sum(one.file_size for one in members))
+                refuse_large(path, sum(one.file_size for one in members))
                 archive.extractall(folder, members)
         except RuntimeError as error:  # it is encrypted, or packed by a method that Python lacks
             reason = re.sub(r"<ZipInfo filename=('.*?') .*>", r"\1", str(error))
@@ -91,7 +91,7 @@ def _unpacked(file: str) -> bytes:
     if not storage.name(file).lower().endswith(".gz"):
         return storage.read(file)
     with storage.open_file(file) as raw, gzip.open(raw) as stream:
-        _refuse_large(file, size := compression.skip(stream, FILE_LIMIT + 1))
+        refuse_large(file, size := compression.skip(stream, FILE_LIMIT + 1))
         stream.seek(0)
         return stream.read(size)
 

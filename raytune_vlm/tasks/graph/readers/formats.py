@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +11,19 @@ import numpy as np
 from raytune_vlm.data import compression, tables
 from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.settings import fingerprint, plug_in
-from raytune_vlm.tasks.graph.cache.store import Stored, store
-from raytune_vlm.tasks.graph.graph import has_decimal_comma
-from raytune_vlm.tasks.graph.readers import edge_list, folders, molecules, ogb_sets, records, splits, sql, tu
+from raytune_vlm.tasks.graph.cache.store import Stored, open_stored, store
+from raytune_vlm.tasks.graph.graph import Example, has_decimal_comma
+from raytune_vlm.tasks.graph.readers import (
+    descriptors,
+    edge_list,
+    folders,
+    molecules,
+    ogb_sets,
+    records,
+    splits,
+    sql,
+    tu,
+)
 from raytune_vlm.tasks.graph.readers.fields import SPELLINGS, Reader, matching, named, with_graph_fields
 from raytune_vlm.tasks.graph.readers.sets import LazyUnit, Records, stored_units
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
@@ -25,9 +35,12 @@ FORMATS = BY_RECORD | BY_FOLDER
 _PARSER_VERSION = 1  # raise it when the same files would give other arrays
 _PARSED = {"objective", "level", "labels", "use_floats", "split_shares", "split_seed", "frequency_weights"}
 _PARSED |= {"node_attributes", "edge_attributes", "node_floats", "edge_floats", "identity_block", "identity_group"}
+_PARSED |= {"ranked_edges"}
 _FORMATS_OF = {  # options, and the only formats on which they act
     "node_attributes edge_attributes node_floats edge_floats": ("node_link", "edge_list"),
     "neighbours identity_block identity_group negative_sampling frequency_weights": ("ogb", "edge_list"),
+    "ranked_edges": ("ogb",),
+    "descriptors": ("smiles",),
 }
 
 
@@ -42,7 +55,8 @@ def check_source(source: GraphSource, options: GraphOptions) -> None:
     for names, formats in _FORMATS_OF.items():
         for name in names.split() if source.format not in formats else ():
             if getattr(options, name) != GraphOptions.model_fields[name].default:
-                raise UserError(f"graph.{name} is for the formats {' and '.join(formats)}, not for {source.format}")
+                own = f"format{'s' * (len(formats) > 1)} {' and '.join(formats)}"
+                raise UserError(f"graph.{name} is for the {own}, not for {source.format}")
     if options.labels and source.format in ("tu", "ogb"):
         raise UserError(
             f"graph.labels cannot go with the format {source.format}, whose labels have a file to themselves"
@@ -60,15 +74,20 @@ def check_source(source: GraphSource, options: GraphOptions) -> None:
 def units(source: GraphSource, options: GraphOptions, cache: str, labelled: bool) -> Iterator[tables.Unit]:
     check_source(source, options)
     if source.format in BY_FOLDER:
-        return stored_units(source, options, cache, _parse_folder(source, options, cache), labelled)
+        key = _parse_folder(source, options, cache)
+        return stored_units(source, options, cache, key, labelled, functools.partial(_set_names, source, cache, key))
     return _record_units(source, options, cache, labelled)
+
+
+def _set_names(source: GraphSource, cache: str, key: str) -> Sequence[str]:
+    return ogb_sets.label_names(source) if source.format == "ogb" else open_stored(cache, key).about.get("labels", ())
 
 
 def _parse_folder(source: GraphSource, options: GraphOptions, cache: str) -> str:
     pattern = {"tu": tu.FILES, "ogb": ogb_sets.FILES}.get(source.format) or edge_list.files_for(source)
     settings = (
         source.model_dump(include={"format", "fields", "directed", "scheme"}),
-        options.model_dump(include=_PARSED),
+        options.for_key(include=_PARSED),
     )
     directed = source.format == "ogb" and ogb_sets.is_directed(source)
     digests = folders.digests(source.path, pattern)
@@ -91,6 +110,7 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
     columns = [[spelling for name in wanted for spelling in reader.spellings(name)]] if wanted else []
     if source.format == "smiles":
         molecules.rdkit()
+        descriptors.chosen(*options.descriptors)
     # As stored: a class is its number, and a null keeps an attribute's column in a graph that lacks it.
     if source.table:
         whole: Iterable[tables.Unit] = sql.table_units(source)
@@ -106,7 +126,14 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
     for at, unit in enumerate(whole):
         own = None if sides is None else dict(sides[slice(*sides[:, 0].searchsorted([at, at + 1])), 1:].tolist())
         read = functools.partial(_read, unit, source, options, labelled, own)
-        yield LazyUnit(unit.file, unit.first, unit.digest + key, records=read, count=unit.count)
+        names = functools.partial(_record_names, unit, source, options)
+        yield LazyUnit(unit.file, unit.first, unit.digest + key, records=read, label_names=names, count=unit.count)
+
+
+def _record_names(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> Sequence[str]:
+    """Those of the first usable record, whatever its split."""
+    found = (one for _, one in _read(unit, source.model_copy(update={"split": None}), options, True, None))
+    return next((one.label_names for one in found if isinstance(one, Example) and one.label_names), ())
 
 
 def _by_scaffold(whole: Iterable[tables.Unit], reader: Reader) -> Stored:

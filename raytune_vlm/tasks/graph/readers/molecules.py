@@ -50,7 +50,7 @@ def listed(file: str, names: Sequence[str]) -> Iterator[tuple[int, dict[str, str
             yield position, {names[0]: found[1], **({"id": found[2]} if found[2] else {})}
 
 
-def _parse(smiles: Any) -> Any:
+def parse_smiles(smiles: Any) -> Any:
     text = smiles.strip() if isinstance(smiles, str) else ""
     if len(text) > MAX_SMILES:
         raise RecordError(f"its SMILES is over {MAX_SMILES:,} characters")
@@ -67,7 +67,7 @@ def _place(value: Any, known: Sequence[Any]) -> int:
 
 
 def molecule_graph(smiles: Any) -> Graph:
-    molecule = _parse(smiles)
+    molecule = parse_smiles(smiles)
     atoms = [
         (
             _place(atom.GetAtomicNum(), range(1, 119)),
@@ -98,7 +98,7 @@ def molecule_graph(smiles: Any) -> Graph:
 
 def scaffold(smiles: Any) -> str:
     """The molecule's rings and what joins them."""
-    molecule = _parse(smiles)
+    molecule = parse_smiles(smiles)
     from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 
     return MurckoScaffoldSmiles(mol=molecule, includeChirality=True)

@@ -8,6 +8,7 @@ import numpy as np
 from raytune_vlm.data.tables import field_name
 from raytune_vlm.errors import RecordError
 from raytune_vlm.tasks.graph.graph import LIMIT, MISSING, Example, as_number, make_graph
+from raytune_vlm.tasks.graph.readers import descriptors
 from raytune_vlm.tasks.graph.readers.fields import Item, Reader, named, node_key, spread, unpacked, with_graph_fields
 from raytune_vlm.tasks.graph.readers.molecules import molecule_graph
 
@@ -15,7 +16,12 @@ from raytune_vlm.tasks.graph.readers.molecules import molecule_graph
 def read_smiles(record: Item, reader: Reader) -> Example:
     graph = molecule_graph(reader.need(record, "smiles"))
     roots = _whole(_array(reader.get(record, "root"), "root"), "root").ravel().tolist()
-    example = reader.example(record, graph, reader.labels([record]), roots)
+    if wanted := descriptors.chosen(*reader.options.descriptors):
+        labels: np.ndarray | None = descriptors.compute(reader.need(record, "smiles"), wanted)
+        reader.columns = list(wanted)
+    else:
+        labels = reader.labels([record])
+    example = reader.example(record, graph, labels, roots)
     example.molecule = True
     return example
 

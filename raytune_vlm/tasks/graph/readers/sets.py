@@ -1,7 +1,7 @@
 """Data sets that are parsed whole: their stored form, and the units that refer into it."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,7 @@ from raytune_vlm.tasks.protocol import Arrays
 
 WHOLE = "all"  # the split that a source without `split` reads
 Records = Iterator[tuple[int, Example | RecordError]]
+Names = Callable[[], Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class LazyUnit(Unit):
     """Its records are made by a function, where the unit is read."""
 
     records: Callable[[], Records] = field(kw_only=True)
+    label_names: Names = field(default=tuple, kw_only=True)  # apart from the rows, since a name changes no result
 
     def read(self) -> Records:
         return self.records()
@@ -74,7 +76,8 @@ class Part:
         parts = {name: arrays[name][nodes if name.startswith("node") else edges] for name in PARTS if name in arrays}
         graph = make_graph(nodes.stop - nodes.start, arrays["edges"][edges], about["directed"], about["once"], **parts)
         labels = arrays["labels"][nodes if self.options.level == "all_nodes" else at] if "labels" in arrays else None
-        return Example(graph, labels=labels, id=str(at), molecule=about.get("molecules", False))
+        molecule, notes = about.get("molecules", False), about.get("notes", ())
+        return Example(graph, labels=labels, id=str(at), molecule=molecule, notes=notes)
 
     def _target(self, stored: Stored, at: int, targets: list[int], labels: np.ndarray | None) -> Example:
         names = [node_name(stored.arrays, node) for node in targets]
@@ -102,7 +105,9 @@ class Part:
             yield self._target(stored, at, other, np.zeros(1))
 
 
-def stored_units(source: GraphSource, options: GraphOptions, cache: str, key: str, labelled: bool) -> Iterator[Unit]:
+def stored_units(
+    source: GraphSource, options: GraphOptions, cache: str, key: str, labelled: bool, names: Names
+) -> Iterator[Unit]:
     stored, split = open_stored(cache, key), split_name(source.split or WHOLE)
     known = [name.removeprefix("targets.") for name in stored.arrays if name.startswith("targets.")]
     if split not in known:
@@ -113,7 +118,8 @@ def stored_units(source: GraphSource, options: GraphOptions, cache: str, key: st
     part = Part(cache, key, split, options, labelled)
     for start in range(0, total := len(stored.arrays[f"targets.{split}"]), UNIT_RECORDS):
         read = functools.partial(part.read, start, start + UNIT_RECORDS)
-        yield LazyUnit(source.path, start + 1, key, records=read, count=min(total - start, UNIT_RECORDS))
+        count = min(total - start, UNIT_RECORDS)
+        yield LazyUnit(source.path, start + 1, key, records=read, label_names=names, count=count)
     for name, lines in stored.about.get("rejects", {}).items():
         owner = split_name(name.rpartition(".")[0])  # a split's own table; the graph's count against training
         if split == owner or (owner not in known and split in ("train", WHOLE)):
