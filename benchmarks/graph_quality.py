@@ -42,6 +42,10 @@ PRETRAINING = {  # the recipe, and what differs from it
     "descriptors": ("descriptors", []),
     "masked": ("pretraining", ["graph.split_by=random", "graph.split_shares=[0.98, 0.02, 0]", "train.epochs=12"]),
 }
+FINE_TUNING = {  # what differs from a set's recipe after pre-training
+    "molesol": ["train.lr=1e-3", "train.epochs=20", "eval.every=145"],
+    "molbace": ["train.lr=1e-3", "train.epochs=12", "eval.every=114"],
+}
 _SHAPE = ("name", "hidden_size", "layers", "heads", "intermediate_size", "aggregation")
 
 
@@ -63,7 +67,7 @@ def pretrain(how: str, data: Path, others: Sequence[Path], work: Path, overrides
     if not (folder / "result.json").exists():
         harness.fit(recipe, f"output={folder}")
     result = json.loads((folder / "result.json").read_text())
-    losses = {stage: result[stage]["loss"] for stage in ("before", "after") if stage in result}
+    losses = {stage: result[stage]["loss"] for stage in ("before", "after") if result.get(stage)}
     report(f"pre-training, {how}", {"loss": losses, "cpu_seconds": time.process_time() - spent, "run": str(folder)})
     return folder
 
@@ -143,7 +147,7 @@ def main(words: Sequence[str] | None = None) -> None:
             start = pretrain(arguments.pretrain, data, others, work, arguments.pretrain_with)
         for name in HELD_OUT if arguments.run == "molecules" else [arguments.run]:
             kind, path, form, changes = RUNS[name]
-            recipe = recipe_for(kind, data / path, form, changes, work / name)
+            recipe = recipe_for(kind, data / path, form, FINE_TUNING[name] if start else changes, work / name)
             if start:  # whose sizes then hold
                 recipe["model"] = {key: value for key, value in recipe["model"].items() if key not in _SHAPE}
                 recipe["model"]["init_from"] = str(start)

@@ -458,6 +458,8 @@ def test_label_names_of_lists_edge_lists_and_ogbs_molecules(tmp_path):
 
     lists = write_lines(tmp_path / "lists.jsonl", [TABLE[0] | {"y": None}, TABLE[1] | {"y": [0.5, 2]}])
     assert names(lists, "table", objective="regression") == ["y[0]", "y[1]"]
+    cased = write_lines(tmp_path / "cased.jsonl", [TABLE[0] | {"NR-ER": 1, "NR-AhR": 0}])
+    assert names(cased, "table", labels="nr-*") == ["NR-AhR", "NR-ER"]
     each = write_lines(tmp_path / "each.jsonl", [TABLE[0] | {"y": [0, 1, 0]}])
     assert names(each, "table", level="all_nodes") == ["y"]
     assert names(graphs.write_club(tmp_path / "club"), "edge_list", level="node") == ["label"]

@@ -216,6 +216,22 @@ def test_what_would_be_misread_is_refused(tmp_path, make, change, message):
         prepared(tmp_path, folder, "edge" if make is biokg else "node")
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "message"),
+    [
+        ("triplet-type-list", [("paper", "cites", "paper")], "does not list the edges in raw/relations/author___"),
+        ("num-node-dict", [("paper", "Author"), (5, "")], "must name the types of node on one line"),
+        ("num-node-dict", [("paper", "Paper"), (5, 2)], "names a type twice"),
+        ("nodetype-has-label", [("paper", "venue"), (True, True)], "lacks raw/node-label/venue/node-label.csv.gz"),
+        ("relations/paper___cites___paper/num-edge-list", [2], "num-edge-list and edge do not agree"),
+    ],
+)
+def test_text_tables_that_disagree_are_refused(tmp_path, name, rows, message):
+    folder = write_tables(ogb_sets.save_as_text(tmp_path / "set", *mag()), {f"raw/{name}.csv.gz": rows})
+    with pytest.raises(UserError, match=message):
+        prepared(tmp_path, folder, "node")
+
+
 def test_limits_hold_for_what_is_unpacked_or_multiplied_out(tmp_path, monkeypatch):
     monkeypatch.setattr(ogb_links, "MAX_PAIRS", 11)
     folder = save(tmp_path, "ogbl-biokg", *biokg())

@@ -21,7 +21,7 @@ def chosen(*patterns: str) -> Descriptors:
         return {}
     from rdkit.Chem.Descriptors import descList
 
-    known, found = dict(descList), {}
+    known, found = dict(descList), dict[str, Any]()
     for pattern in patterns:
         if not (names := sorted(name for name in known if fnmatch.fnmatchcase(name, pattern))):
             raise UserError(f"graph.descriptors: RDKit has no '{pattern}'; {suggest(pattern, known)}")

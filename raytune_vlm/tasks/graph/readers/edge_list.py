@@ -13,7 +13,7 @@ from raytune_vlm.errors import RecordError, UserError
 from raytune_vlm.tasks.graph.cache.large import index_graph, pack_names, pair_keys
 from raytune_vlm.tasks.graph.cache.store import Stored
 from raytune_vlm.tasks.graph.graph import Graph, as_number, make_graph
-from raytune_vlm.tasks.graph.readers.fields import Item, Reader, named, node_key
+from raytune_vlm.tasks.graph.readers.fields import Item, Reader, as_spelt, named, node_key
 from raytune_vlm.tasks.graph.readers.folders import Files, one_file, read_cells, trimmed
 from raytune_vlm.tasks.graph.readers.sets import with_splits
 from raytune_vlm.tasks.graph.readers.splits import SPELLINGS, SPLITS, at_random, split_name
@@ -200,7 +200,8 @@ def parse(files: Files, source: GraphSource, options: GraphOptions) -> Stored:
     else:
         arrays = _links(graph, members, options) | _pair_labels(lists)
     arrays |= _weights(lists, arrays) if lists.weighed else {}
-    about = {"rejects": lists.rejects, "notes": lists.reader.notes, "labels": lists.reader.columns}
+    names = as_spelt(lists.reader.columns, options.labels)
+    about = {"rejects": lists.rejects, "notes": lists.reader.notes, "labels": names}
     return Stored(arrays | pack_names(lists.places), lists.reader.words, about)
 
 

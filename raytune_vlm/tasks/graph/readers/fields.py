@@ -4,7 +4,7 @@ import fnmatch
 import json
 import re
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +74,12 @@ def spread(value: Any) -> list[Any]:
 
 def _column_names(name: str, width: int) -> list[str]:
     return [name] if width == 1 else [f"{name}[{at}]" for at in range(width)]
+
+
+def as_spelt(names: Sequence[str], headings: Iterable[Any]) -> list[str]:
+    """Fields are matched in lower case, and shown as the last of the `headings` has them."""
+    spelt = {field_name(heading): str(heading).strip() for heading in headings}
+    return [spelt.get(name, name) for name in names]
 
 
 def node_key(value: Any) -> str:

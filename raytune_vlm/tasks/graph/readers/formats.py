@@ -24,7 +24,7 @@ from raytune_vlm.tasks.graph.readers import (
     sql,
     tu,
 )
-from raytune_vlm.tasks.graph.readers.fields import SPELLINGS, Reader, matching, named, with_graph_fields
+from raytune_vlm.tasks.graph.readers.fields import SPELLINGS, Reader, as_spelt, matching, named, with_graph_fields
 from raytune_vlm.tasks.graph.readers.sets import LazyUnit, Records, stored_units
 from raytune_vlm.tasks.graph.settings import GraphOptions, GraphSource
 from raytune_vlm.tasks.sources import check_fields, source_units
@@ -133,7 +133,10 @@ def _record_units(source: GraphSource, options: GraphOptions, cache: str, labell
 def _record_names(unit: tables.Unit, source: GraphSource, options: GraphOptions) -> Sequence[str]:
     """Those of the first usable record, whatever its split."""
     found = (one for _, one in _read(unit, source.model_copy(update={"split": None}), options, True, None))
-    return next((one.label_names for one in found if isinstance(one, Example) and one.label_names), ())
+    for example in (one for one in found if isinstance(one, Example) and one.label_names):
+        inner = about if isinstance(about := example.fields.get("graph"), dict) else {}
+        return as_spelt(example.label_names, [*options.labels, *example.fields, *inner])
+    return ()
 
 
 def _by_scaffold(whole: Iterable[tables.Unit], reader: Reader) -> Stored:

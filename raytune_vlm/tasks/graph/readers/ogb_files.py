@@ -53,6 +53,7 @@ def read_npz(file: str) -> Arrays:
     """It is measured before it is unpacked. Arrays of objects are pickles, and so are refused."""
     try:
         with storage.open_file(file) as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+            assert archive.zip
             refuse_large(file, sum(member.file_size for member in archive.zip.infolist()))
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
     except (zipfile.BadZipFile, zlib.error, ValueError, OSError, EOFError, RuntimeError, MemoryError) as error:
@@ -69,7 +70,8 @@ def read_pickled(file: str) -> Any:
 
     rebuild: Any = np.empty(0).__reduce__()[0]
     kinds = [type(np.dtype(name)) for name in _KINDS.split()]
-    allowed = [np.ndarray, np.dtype, bytes, *kinds, rebuild, (rebuild, "numpy.core.multiarray._reconstruct")]
+    allowed = [np.ndarray, np.dtype, *kinds, rebuild, (rebuild, "numpy.core.multiarray._reconstruct")]
+    allowed.append(bytes)  # which an empty array is pickled with
     try:
         with torch.serialization.safe_globals(allowed):
             return torch.load(io.BytesIO(storage.read(file)), map_location="cpu", weights_only=True)

@@ -74,6 +74,10 @@ def read_text(folder: Folder, labelled: str | None) -> Raw:
             raise UserError(f"{folder.path}: in {inside}, num-edge-list and edge do not agree")
         for attribute, table in ogb_plain.text_attributes(folder, inside, "edge", len(edges)).items():
             typed.attributes[attribute][name] = table
+    if unlisted := {*folder.names("raw/relations", "([^/]+)/")} - {name.lower() for name in typed.edges}:
+        raise UserError(
+            f"{folder.path}: raw/triplet-type-list does not list the edges in raw/relations/{min(unlisted)}"
+        )
     for name, count in typed.counts.items():
         for attribute, table in ogb_plain.text_attributes(folder, f"raw/node-feat/{name}", "node", count).items():
             typed.attributes[attribute][name] = table
