@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import peft.tuners.lora.model
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch.utils.checkpoint import checkpoint
@@ -128,6 +131,19 @@ def _lora_targets(part: str, modules: Mapping[str, Any], lora: LoraSettings) -> 
     return names[-lora.last :] if lora.last and part == "language" else names
 
 
+@contextmanager
+def _without_bitsandbytes() -> Iterator[None]:
+    """PEFT would import it, which takes a second, to see whether a linear is one of its own. Unimported, none is."""
+    names = () if "bitsandbytes" in sys.modules else ("is_bnb_available", "is_bnb_4bit_available")
+    usual = {name: getattr(peft.tuners.lora.model, name) for name in names}
+    vars(peft.tuners.lora.model).update(dict.fromkeys(names, lambda: False))
+    try:
+        yield
+    finally:
+        vars(peft.tuners.lora.model).update(usual)
+
+
+@_without_bitsandbytes()
 def apply(model: Any, selection: Selection, lora: LoraSettings) -> dict[str, list[torch.nn.Parameter]]:
     """Add the adapters, freeze the rest, and return each part's trainable parameters."""
     model.requires_grad_(False)

@@ -1,6 +1,6 @@
 """Imports once what a private instance's worker processes need, and forks each of them from there.
 
-Ray starts a worker by running this file in place of its own launcher. That process hands its arguments to a server, and
+Ray starts a worker by running this file in place of its own launcher. That process hands its arguments to the server, and
 waits. The file is also the server's program, so it imports nothing of the package, and little else.
 """
 
@@ -18,19 +18,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-FOLDER = "RAYTUNE_VLM_FORK_SERVERS"  # the variable that says where the servers' sockets are
-KIND = "RAYTUNE_VLM_PROCESS"  # in a runtime environment, the server that its processes come from
-USUAL = "usual"
+ADDRESS = "RAYTUNE_VLM_FORK_SERVER"  # the variable that names the server's socket
+_READ_AT_START = ("MALLOC_", "GLIBC_", "LD_")  # variables that a forked process cannot be given
 _CONTEXT = "--serialized-runtime-env-context="
 
 
 @contextmanager
-def serving(folder: str, kind: str, modules: Sequence[str], variables: Mapping[str, str]) -> Iterator[int]:
+def serving(address: str, modules: Sequence[str], variables: Mapping[str, str]) -> Iterator[int]:
     """Yields the server's process id. Requests wait until it has imported the modules, under these variables."""
     # Ray sets the same for a worker before that imports a library with threads, which would not survive a fork.
     environment = {**os.environ, **variables, "OMP_NUM_THREADS": "1"}
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(os.path.join(folder, kind))
+        listener.bind(address)
         listener.listen()
         given = json.dumps([listener.fileno(), sys.path, modules])
         streams: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -71,11 +70,14 @@ def _take_over(asking: socket.socket, set_by_imports: Mapping[str, str]) -> dict
         os.close(descriptor)
     with asking.makefile("rb") as stream:
         request: dict[str, Any] = json.load(stream)
+    variables = request["variables"]
+    if any(os.environ.get(name) != variables[name] for name in variables if name.startswith(_READ_AT_START)):
+        os._exit(0)
     asking.send(b".")
     asking.detach()  # it stays open for as long as this process lives
     os.chdir(request["folder"])
     os.environ.clear()
-    os.environ.update({**set_by_imports, **request["variables"]})
+    os.environ.update({**set_by_imports, **variables})
     signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()  # or every worker would draw the same
@@ -83,13 +85,12 @@ def _take_over(asking: socket.socket, set_by_imports: Mapping[str, str]) -> dict
 
 
 def _ask(arguments: list[str]) -> bool:
-    """Returns when the worker has ended; or False, at once, if no server can start it."""
+    """Returns when the worker has ended; or False, at once, if the server cannot start it."""
     given = next((one.removeprefix(_CONTEXT) for one in arguments if one.startswith(_CONTEXT)), "")
     context = json.loads(given or "{}")
-    variables = {**os.environ, **context.get("env_vars", {})}
     request = {
         "arguments": [one for one in arguments if not one.startswith((_CONTEXT, "--language="))],
-        "variables": variables,
+        "variables": {**os.environ, **context.get("env_vars", {})},
         "folder": os.getcwd(),
         "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
     }
@@ -97,7 +98,7 @@ def _ask(arguments: list[str]) -> bool:
     if not plain or not arguments[0].endswith(".py"):  # it is to run under another interpreter, or with its flags
         return False
     with socket.socket(socket.AF_UNIX) as server, suppress(OSError):
-        server.connect(os.path.join(os.environ[FOLDER], variables.get(KIND, USUAL)))
+        server.connect(os.environ[ADDRESS])
         socket.send_fds(server, [b"."], [0, 1, 2])
         server.sendall(json.dumps(request).encode())
         server.shutdown(socket.SHUT_WR)

@@ -62,11 +62,8 @@ ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
-_MODELS = "models"
-_PRELOADED = {  # by each fork server
-    fork_server.USUAL: ["raytune_vlm.jobs.ray.worker", "ray.train.v2.api.data_parallel_trainer"],
-    _MODELS: ["raytune_vlm.jobs.ray.worker", "ray.train.torch", "raytune_vlm.training.loop", "raytune_vlm.lm.packed"],
-}
+_FOR_ANY_WORKER = ("raytune_vlm.jobs.ray.worker", "ray.train.v2.api.data_parallel_trainer")
+_FOR_TRAINING = ("ray.train.torch", "raytune_vlm.training.loop", "raytune_vlm.lm.packed")
 
 
 @contextmanager
@@ -130,7 +127,7 @@ class Runtime:
         self.scale, self.runs, self._dashboard = scale, runs, dashboard
         self._stack = ExitStack()
         self.started = False
-        self._servers: dict[str, int] = {}
+        self._server = 0  # the process id of the fork server
         self._asked: dict[str, cards.Card | UserError] = {}
         self.local = os.environ.get("RAY_ADDRESS", "local") in ("", "local") and not _already_connected()
 
@@ -150,13 +147,13 @@ class Runtime:
             return
         if self.local:  # also where the caller has no `with` block, so that no private instance reports its usage
             self._stack.enter_context(environment(OFFLINE_RAY))
-            self._preload(fork_server.USUAL)
+            self._preload()
         import ray
 
         variables = _unless_set(_WORKER_DEFAULTS)
         handler = signal.getsignal(signal.SIGTERM)
         if self.local:
-            with _lean_node(self._dashboard, bool(self._servers)), _deaf_to_sigterm():
+            with _lean_node(self._dashboard, bool(self._server)), _deaf_to_sigterm():
                 self._start_here(variables)
         elif not ray.is_initialized():
             ray.init(runtime_env={"env_vars": {k: v for k, v in variables.items() if k not in os.environ}})
@@ -171,14 +168,14 @@ class Runtime:
         Not where there is a GPU, since importing DeepSpeed starts CUDA, which does not survive a fork.
         """
         if self.local and not _has_gpu_driver():
-            self._preload(_MODELS, DS_ACCELERATOR="cpu", **_unless_set(ALLOCATOR))
-            self._preload(fork_server.USUAL)
+            self._preload(*_FOR_TRAINING, DS_ACCELERATOR="cpu", **_unless_set(ALLOCATOR))
 
-    def _preload(self, kind: str, **variables: str) -> None:
-        if kind not in self._servers and sys.platform == "linux" and len(self._scratch) < 90:  # a socket's limit
+    def _preload(self, *modules: str, **variables: str) -> None:
+        address = os.path.join(self._scratch, "fork")
+        if not self._server and sys.platform == "linux" and len(os.fsencode(address)) < 100:  # a socket's limit
             variables |= OFFLINE_RAY | _unless_set(_WORKER_DEFAULTS)
-            server = fork_server.serving(self._scratch, kind, _PRELOADED[kind], variables)
-            self._servers[kind] = self._stack.enter_context(server)
+            self._server = self._stack.enter_context(fork_server.serving(address, _FOR_ANY_WORKER + modules, variables))
+            self._stack.enter_context(environment({fork_server.ADDRESS: address}))
 
     @functools.cached_property
     def _scratch(self) -> str:
@@ -197,9 +194,8 @@ class Runtime:
         if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():  # Ray would look in two different homes
             self._stack.enter_context(environment({"RAY_AUTH_TOKEN": _TOKEN}))
         self._stack.callback(ray.shutdown)
-        earlier = {one for one in psutil.Process().children() if one.pid not in self._servers.values()}
-        homes = {"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase(), fork_server.FOLDER: scratch}
-        with environment(homes):
+        earlier = {one for one in psutil.Process().children() if one.pid != self._server}
+        with environment({"HOME": private_home(scratch), "PYTHONUSERBASE": site.getuserbase()}):
             ray.init(
                 address="local",
                 num_cpus=max(cores(), self.runs * self.scale.most * self.cpus_per_worker()),
@@ -323,7 +319,7 @@ def _already_connected() -> bool:
 
 def model_environment() -> dict[str, Any]:
     """The runtime environment of a process that runs a model."""
-    return {"env_vars": _unless_set(ALLOCATOR) | {fork_server.KIND: _MODELS}}
+    return {"env_vars": _unless_set(ALLOCATOR)}
 
 
 def this_node() -> dict[str, str]:

@@ -23,6 +23,7 @@ from raytune_vlm.jobs.ray.spec import TrainingSpec
 from raytune_vlm.jobs.run.lifecycle import recorded
 from raytune_vlm.jobs.sweep.trials import ENDED, Sweep, Trial
 from raytune_vlm.reporting.examples import Scored
+from raytune_vlm.tasks.language import LanguageTask
 
 if TYPE_CHECKING:
     from raytune_vlm.jobs.ray.trainer import Workers
@@ -79,7 +80,10 @@ def _run_trial(config: dict[str, Any], board: Any, sweep: Sweep, one_machine: bo
     scored = Scored(launch.spec.task, launch.spec.splits["validation"], launch.spec.splits["train"])
     # A failed trial is in its result.json, and is no failure of the sweep.
     with suppress(RunError, UserError), recorded(trial.folder, launch.records, lambda: scored) as result:
-        result |= _workers_for(launch, one_machine, scratch).watch(sink, stop)
+        workers = _workers_for(launch, one_machine, scratch)
+        if isinstance(task := launch.spec.task, LanguageTask):
+            _ = task.tokeniser  # for the report; loaded at the end, it would keep the workers waiting
+        result |= workers.watch(sink, stop)
         if result["status"] == "interrupted" and storage.exists(mark):
             result["status"] = "stopped"
 

@@ -33,28 +33,29 @@ def launch(folder, *flags, **context):
 
 
 @pytest.fixture
-def sockets(monkeypatch):
+def address(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.setenv(fork_server.FOLDER, folder)
-        yield folder
+        monkeypatch.setenv(fork_server.ADDRESS, f"{folder}/socket")
+        yield f"{folder}/socket"
 
 
-def test_a_forked_worker_finds_what_a_new_one_would(sockets, tmp_path):
-    with fork_server.serving(sockets, fork_server.USUAL, ["numpy.random"], {"EARLY": "1"}) as server:
+def test_a_forked_worker_finds_what_a_new_one_would(address, tmp_path):
+    with fork_server.serving(address, ["numpy.random"], {"EARLY": "1"}) as server:
         first, second = launch(tmp_path), launch(tmp_path)
         flagged, prefixed = launch(tmp_path, "-s"), launch(tmp_path, command_prefix=["true", "&&"])
+        tuned = launch(tmp_path, env_vars={"MALLOC_ARENA_MAX": "3"})
     assert first["loaded"] and first["parent"] == second["parent"] == server and first["draw"] != second["draw"]
     assert first["found"] == flagged["found"] == [["--port=1"], str(tmp_path), "1", None, "typed", []]
-    assert not (flagged["loaded"] or prefixed["loaded"] or psutil.pid_exists(server))
+    assert not (flagged["loaded"] or prefixed["loaded"] or tuned["loaded"] or psutil.pid_exists(server))
 
 
-def test_without_a_server_ray_starts_the_worker(sockets, tmp_path):
-    with fork_server.serving(sockets, fork_server.USUAL, ["no_such_module"], {}):
+def test_without_a_server_ray_starts_the_worker(address, tmp_path):
+    with fork_server.serving(address, ["no_such_module"], {}):
         assert not launch(tmp_path)["loaded"]
 
 
 @pytest.mark.ray
-def test_a_private_instance_forks_each_kind_of_worker_and_they_end_with_it():
+def test_a_private_instance_forks_its_workers_and_they_end_with_it():
     import ray
 
     def about():
@@ -62,14 +63,13 @@ def test_a_private_instance_forks_each_kind_of_worker_and_they_end_with_it():
 
         blocked = signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ())
         guarded = get_authentication_mode() == AuthenticationMode.TOKEN
-        return "ray.train" in sys.modules, "deepspeed" in sys.modules, blocked, guarded, os.environ["HOME"]
+        return "deepspeed" in sys.modules, blocked, guarded, os.environ["HOME"]
 
     with Runtime(ScaleSettings()) as runtime:
         runtime.expect_training()
         runtime.start()
         usual, for_models = (ray.remote(about).options(runtime_env=one).remote() for one in ({}, model_environment()))
-        assert ray.get(usual) == (True, False, True, True, os.environ["HOME"])
-        assert ray.get(for_models) == (True, True, True, True, os.environ["HOME"])
+        assert ray.get(usual) == ray.get(for_models) == (True, True, True, os.environ["HOME"])
         family = psutil.Process().children(recursive=True)
         ours = [one for one in family if any("fork_server" in word or "ray::" in word for word in one.cmdline())]
-    assert len(ours) > 5 and all(one.status() == "zombie" for one in psutil.wait_procs(ours, 20)[1])
+    assert len(ours) >= 5 and all(one.status() == "zombie" for one in psutil.wait_procs(ours, 20)[1])
