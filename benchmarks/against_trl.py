@@ -29,6 +29,7 @@ def compare(name: str, epochs: int, workers: int, peer: Peer, scratch: Path) -> 
         "whole_process_ratio": theirs / measured.seconds,
         "data_wait_share": sum(step["data_wait_seconds"] for step in steps) / loop,
         "peak_gb": measured.peak_gb,
+        "losses_at_steps_1_2_last": [f"{step['loss']:.6f}" for step in (*steps[:2], steps[-1])],
     }
     if name == "vqa-rad" and workers == 1:
         again, _ = run_verb("train", recipe, scratch / "warm", "train.max_steps=2")

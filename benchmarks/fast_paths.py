@@ -25,7 +25,9 @@ def main() -> None:
             f"+ {PATHS[count - 1]}" if count else "none": [f"fast.{path}=false" for path in PATHS[count:]]
             for count in range(len(PATHS) + 1)
         }
-        variants["LoRA on the last 5 layers"] = ["lora.last=35"]
+        variants["LoRA on the last 5 layers"] = ["lora.last=35", "fast.lower_layers=false"]
+        for visit in ("first", "later"):
+            variants[f"+ lower_layers, {visit} visit"] = ["lora.last=35", "fast.lower_layers=true"]
         for name, overrides in variants.items():
             folder = harness.fit(recipe, f"train.max_steps={arguments.steps}", *overrides).folder
             steps = steps_of(folder)[1:]

@@ -1,7 +1,7 @@
 """Imports once what a private instance's worker processes need, and forks each of them from there.
 
-Ray starts a worker by running this file in place of its own launcher. That process hands its arguments to the server, and
-waits. The file is also the server's program, so it imports nothing of the package, and little else.
+Ray starts a worker by running this file in place of its own launcher. That process hands its arguments to the server,
+and waits. The file is also the server's program, so it imports nothing of the package, and little else.
 """
 
 import gc
