@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from raytune_vlm.jobs.verbs.cache import cache
     from raytune_vlm.jobs.verbs.chat import chat
     from raytune_vlm.jobs.verbs.check import check, prepare
+    from raytune_vlm.jobs.verbs.collect import collect
     from raytune_vlm.jobs.verbs.demo import demo
     from raytune_vlm.jobs.verbs.evaluate import evaluate
     from raytune_vlm.jobs.verbs.export import export
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 __version__ = release.VERSION
 __all__ = ["Recipe", "RunError", "UserError", "load_predictor", "load_recipe", "predict_input"]
 __all__ += ["chat", "check", "demo", "evaluate", "export", "kuberay", "predict", "prepare", "preview", "train", "tune"]
-__all__ += ["cache", "serve"]
+__all__ += ["cache", "collect", "serve"]
 _HOMES = {
     "Recipe": "recipe",
     "load_recipe": "recipe",

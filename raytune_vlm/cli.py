@@ -21,7 +21,6 @@ app = typer.Typer(
 Recipe = Annotated[str, typer.Argument(help="A recipe's YAML file.")]
 Run = Annotated[str, typer.Argument(help="A finished run's folder; or a recipe, for the untuned model.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to change, such as train.lr=1e-4.")]
-Split = Annotated[str, typer.Option(help="train, validation or test.")]
 Model = Annotated[str, typer.Argument(help="A finished run's folder or an export; or a recipe, for the untuned model.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that make up this share.")]
@@ -64,6 +63,48 @@ def demo(
 
 
 @app.command()
+def collect(
+    output: Annotated[str, typer.Argument(help="A new or empty folder.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Keys of --model's recipe to change.")] = None,
+    html: Annotated[list[str] | None, typer.Option(help="A site's folder of pages; may be repeated.")] = None,
+    unseen: Annotated[list[str] | None, typer.Option(help="Likewise, but kept for the test split.")] = None,
+    miniwob: Annotated[list[str] | None, typer.Option(help="MiniWoB tasks, with commas; may be repeated.")] = None,
+    hold_out: Annotated[float | None, typer.Option(help="Share of pages or seeds to validate. Default: 0.1.")] = None,
+    zoom: Annotated[float | None, typer.Option(help="Image pixels to a page's. Default: 1; MiniWoB 3.")] = None,
+    viewport: Annotated[str | None, typer.Option(help="A page's window. Default: 1280x720.")] = None,
+    pages: Annotated[int | None, typer.Option(help="Most pages of a site. Default: all.")] = None,
+    screens: Annotated[int | None, typer.Option(help="Most screenshots down a page. Default: 3.")] = None,
+    episodes: Annotated[int | None, typer.Option(help="Seeds of each task. Default: 100.")] = None,
+    first_seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Most steps in an episode. Default: 8.")] = None,
+    attempts: Annotated[int | None, typer.Option(help="Most tries at a seed. Default: 20.")] = None,
+    model: Annotated[str | None, typer.Option(help="A run or recipe that plays. Default: a search.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Of --model's answers. Default: 1.")] = None,
+    workers: Annotated[int, typer.Option(help="Ray workers, each with its own browser.")] = 1,
+) -> None:
+    """Make GUI training data in a browser: elements of your pages, or successful MiniWoB episodes."""
+    api.collect(
+        output,
+        html or (),
+        unseen or (),
+        [task.strip() for tasks in miniwob or () for task in tasks.split(",")],
+        hold_out=hold_out,
+        zoom=zoom,
+        viewport=viewport,
+        pages=pages,
+        screens=screens,
+        episodes=episodes,
+        first_seed=first_seed,
+        steps=steps,
+        attempts=attempts,
+        model=model,
+        overrides=overrides or (),
+        temperature=temperature,
+        workers=workers,
+    )
+
+
+@app.command()
 def check(recipe: Recipe, overrides: Overrides = None) -> None:
     """Check a recipe and its data, and size the run up, without loading weights."""
     api.check(recipe, overrides or ())
@@ -102,7 +143,7 @@ def tune(recipe: Recipe, overrides: Overrides = None, overwrite: Overwrite = Fal
 def evaluate(
     run: Run,
     overrides: Overrides = None,
-    split: Split = "validation",
+    split: Annotated[str, typer.Option(help="train, validation or test; or live, for episodes only.")] = "validation",
     output: Annotated[str | None, typer.Option(help="Also write the predictions to this JSONL file.")] = None,
     step: Annotated[int | None, typer.Option(help="Score this step's checkpoint, even of an unfinished run.")] = None,
 ) -> None:

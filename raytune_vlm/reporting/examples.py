@@ -98,6 +98,9 @@ def _places(lines: Sequence[Mapping[str, Any]], sets: Sequence[SampleSet]) -> di
             rows[ids[row]].append((shard.uri, row))
     named: dict[str, list[int]] = defaultdict(list)
     for at, line in enumerate(lines):
-        named[line["id"]].append(at)
+        if line.get("turn", 1) == 1:
+            named[line["id"].removesuffix("#1") if "turn" in line else line["id"]].append(at)
     whole = (name for name in named if len(named[name]) == len(rows[name]))
-    return {at: place for name in whole for at, place in zip(named[name], rows[name], strict=True)}
+    first = {at: place for name in whole for at, place in zip(named[name], rows[name], strict=True)}
+    starts = (at - line.get("turn", 1) + 1 for at, line in enumerate(lines))  # a row's turns follow each other
+    return {at: first[start] for at, start in enumerate(starts) if start in first}

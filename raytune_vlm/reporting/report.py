@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytune_vlm.reporting.charts import Chart, curve_chart, scatter_chart
+from raytune_vlm.reporting.episodes import choose_replays
 from raytune_vlm.reporting.examples import Scored, choose_examples
 from raytune_vlm.reporting.pages import write_page
 from raytune_vlm.reporting.rollouts import choose_groups
 from raytune_vlm.reporting.setup import read_setup
 from raytune_vlm.reporting.text import number, objective_names
-from raytune_vlm.training.folder import UNTUNED_PREDICTIONS, RunFolder
+from raytune_vlm.training.folder import EPISODES, UNTUNED_PREDICTIONS, RunFolder
 from raytune_vlm.training.journal import curves, read_metrics
 
 STAGES = ("before", "plain", "after", "test")
@@ -88,6 +89,7 @@ def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | 
     else:
         charts = [curve_chart(name, {name: points}) for name, points in _series(folder.uri).items()]
         values = {"charts": charts, "spent": _time_spent([result])}
+    played = folder.path(*(("trials", best["id"]) if (best := result.get("best")) else ()), EPISODES)
     write_page(
         folder.path("report.html"),
         "report",
@@ -98,6 +100,7 @@ def write_report(folder: RunFolder, result: Mapping[str, Any], scored: Scored | 
         metrics=list(dict.fromkeys(name for scores in stages.values() for name in scores)),
         directions=scored.task.directions if scored else {"loss": "min"},
         examples=choose_examples(folder.path("predictions.jsonl"), scored, folder.path(UNTUNED_PREDICTIONS)),
+        replays=choose_replays(played, scored),
         groups=choose_groups(folder.path("rollouts"), result.get("steps", 0), scored),
         objectives=objective_names(scored.task.objectives, " of ") if scored and not trials else "",
         **values,

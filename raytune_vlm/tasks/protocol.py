@@ -19,6 +19,7 @@ from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSetting
 from raytune_vlm.objectives.settings import SFT, Feedback, Objective
 from raytune_vlm.settings import Settings
 from raytune_vlm.tasks.custom_metrics import CustomMetric
+from raytune_vlm.tasks.episodes import Arena, Collection
 from raytune_vlm.tasks.view import Figure, Piece, View
 
 if TYPE_CHECKING:
@@ -107,6 +108,10 @@ class TaskCollator(ABC):
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A sample's `target`, and whatever else `score` needs beside its `prediction`."""
 
+    def apart(self, sample: Sample) -> list[Sample]:
+        """What is scored of a stored sample. Several have ids that add `#1`, `#2`… and that `turn` in a reference."""
+        return [sample]
+
     def drawn_references(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
         """One of each kind that the row may have on a visit in training."""
         return [self.reference(row)]
@@ -190,6 +195,10 @@ class TaskScorer(ABC):
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """The metrics of all of a split's predictions."""
 
+    def arena(self) -> Arena | None:
+        """Live episodes that are scored with the validation split. `option_metrics` names their metrics."""
+        return None
+
     def built_in_rewards(self) -> Mapping[str, BuiltInReward]:
         """By name. Each gives None for a sample that it does not apply to."""
         return {}
@@ -261,3 +270,8 @@ class Task(TaskReader, TaskBuilder, TaskEncoder, TaskPresenter, FormerTaskNames)
     def write_demo(cls, folder: Path) -> str:
         """Make a small data set in `folder/data`, and return the YAML of a recipe in `folder` that learns it."""
         raise UserError(f"the task '{cls.name}' has no demo")
+
+    @classmethod
+    def collection(cls, folder: str, options: Mapping[str, Any], task: "Task | None") -> Collection:
+        """What `collect` plays to make a data set in `folder`. Any `task` is that of the model that answers."""
+        raise UserError(f"the task '{cls.name}' collects no data")

@@ -61,6 +61,10 @@ class StepMaker:
         draws = self.plan.draws(number)
         own = [draws[place] for place in balance(draws, self.world)[self.rank]]
         samples = [drawn_sample(self.plan, draw, number) for draw in own]
+        if not self.training:
+            parts = list(map(self.task.apart, samples))
+            own = [draw for draw, some in zip(own, parts, strict=True) for _ in some]
+            samples = [part for some in parts for part in some]
         about = list(map(self._about, own, samples))
         if self.training and isinstance(self.objective, Grpo):
             return self._prompts(number, samples, about)

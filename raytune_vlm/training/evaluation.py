@@ -39,12 +39,14 @@ class Tally:
     weights: dict[str, float] = field(default_factory=dict)
     predictions: list[dict[str, Any]] = field(default_factory=list)
     rows: list[ScoredRow] = field(default_factory=list)  # for a preference objective
+    episodes: list[dict[str, Any]] = field(default_factory=list)  # of the task's arena
 
     def add(self, other: "Tally") -> None:
         for mine, theirs in ((self.sums, other.sums), (self.weights, other.weights)):
             mine |= {name: mine.get(name, 0) + value for name, value in theirs.items()}
         self.predictions += other.predictions
         self.rows += other.rows
+        self.episodes += other.episodes
 
     def metrics(self, task: TaskScorer) -> dict[str, float]:
         objective = task.objectives[-1]
@@ -58,6 +60,8 @@ class Tally:
         elif self.rows:
             own = preference.metrics(cast(preference.Offline, objective), self.rows)
             metrics = own | {"loss": own["loss"] + metrics["loss"]}
+        if self.episodes and (arena := task.arena()):
+            metrics |= arena.score(self.episodes)
         if not self.predictions:
             return metrics
         supervised = all(one == SFT for one in task.objectives)
@@ -66,7 +70,7 @@ class Tally:
         return {**metrics, **(task.score(answered) if answered else {}), **custom}
 
     def in_order(self) -> list[dict[str, Any]]:
-        ordered = sorted(self.predictions, key=lambda one: one["place"])
+        ordered = sorted(self.predictions, key=lambda one: (one["place"], one.get("turn", 0)))
         return [{key: value for key, value in one.items() if key != "place"} for one in ordered]
 
     def outcome(self, task: TaskScorer) -> dict[str, Any]:

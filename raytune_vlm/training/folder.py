@@ -14,6 +14,7 @@ from raytune_vlm.training.leases import leased
 VERSION = 1
 SCHEDULE = 2  # in the first, a decay to 0 got there at the last step, which therefore learned nothing
 UNTUNED_PREDICTIONS = "untuned_predictions.jsonl"
+EPISODES = "episodes.jsonl"
 _OURS = ("recipe.yaml", "result.json", "metrics.jsonl", "checkpoints", "adapter", "model")
 _RECORD = {"version": int, "id": str, "settings": dict, "inputs": dict}
 _START_AGAIN = "restore it, or choose another output, where model.init_from can name this folder; or use --overwrite"

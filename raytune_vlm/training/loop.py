@@ -18,21 +18,24 @@ from raytune_vlm.data.shards import SampleSet
 from raytune_vlm.errors import RunError, UserError
 from raytune_vlm.events import EvaluationEvent, Event, NoteEvent, ProgressEvent, Sink, WarningEvent
 from raytune_vlm.storage import checksums
+from raytune_vlm.tasks.episodes import Arena, Line, Player, in_order
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Step
 from raytune_vlm.training.checkpoints import Checkpoints, Progress
 from raytune_vlm.training.engine import WIDER_PRECISION, Engine
 from raytune_vlm.training.evaluation import BATCH_SIZE, Tally
 from raytune_vlm.training.feed import Stream, stream_here
-from raytune_vlm.training.folder import UNTUNED_PREDICTIONS, RunFolder
+from raytune_vlm.training.folder import EPISODES, UNTUNED_PREDICTIONS, RunFolder
 from raytune_vlm.training.journal import Journal, finite
 from raytune_vlm.training.leases import require_lease
 from raytune_vlm.training.memory import Budget
 from raytune_vlm.training.peers import Peers
 from raytune_vlm.training.phases import Phases
+from raytune_vlm.training.playing import play_on_ranks
 from raytune_vlm.training.schedule import is_scored, learning_rate
 from raytune_vlm.training.settings import EvalSettings
 from raytune_vlm.training.target_metrics import require_metrics
+from raytune_vlm.training.updates.supervised import Supervised
 
 _LEASE_CHECK_SECONDS = 2  # less than the workers of a process that takes the folder over need to start
 
@@ -233,13 +236,24 @@ class Loop:
             for step in self.phases.scoring_steps(plan):
                 if self.peers.any(self.stopping()):
                     raise _Stopped
-                tally, samples = self.phases.tally(step, request, untrained)
-                own.add(tally)
-                self._tell(progress := replace(progress, done=progress.done + samples))
+                own.add(self.phases.tally(step, request, untrained))
+                self._tell(replace(progress, done=min(step.number * BATCH_SIZE * self.peers.world, progress.total)))
             self.phases.flush()
             for part in self.peers.gather(own):
                 whole.add(part)
+            if split == "validation" and (arena := self.task.arena()):
+                whole.episodes = self._play(arena)
             return whole
+
+    def _play(self, arena: Arena) -> list[Line]:
+        limits, told = (self.phases.scoring_budget.tokens, self.scoring.max_new_tokens), None
+        with Player(arena, range(self.peers.rank, arena.count, self.peers.world)) as player:
+            for done in play_on_ranks(Supervised(self.engine, self.peers), player, *limits):
+                if self.peers.any(self.stopping()):
+                    raise _Stopped
+                if done != told:
+                    self._tell(ProgressEvent("Playing episodes", told := done, arena.count))
+        return in_order(line for lines in self.peers.gather(player.lines) for line in lines)
 
     def _score_untuned(self) -> dict[str, float]:
         entry = self.peers.on_first(lambda: checksums.read_json(self.untuned), "reading the cache")
@@ -268,6 +282,9 @@ class Loop:
                 tally = self._latest[1] if self._latest and known else self._evaluate("validation")
                 result["after"] = tally.metrics(self.task)
                 self._write_predictions("predictions.jsonl", tally)
+                if lines := tally.episodes:
+                    uri = storage.join(self.run, EPISODES)
+                    self._write(lambda: storage.write_lines(uri, lines), f"writing {EPISODES}")
                 if not math.isfinite(result["after"].get("loss", 0)):  # no later step has shown what the last one did
                     raise self._diverged(f"the loss is not finite (NaN) after step {chosen}", chosen + 1)
             if self.splits["test"]:

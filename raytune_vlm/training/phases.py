@@ -97,12 +97,12 @@ class Phases:
     def scoring_steps(self, plan: Plan) -> Iterator[Step]:
         return self._steps(plan, range(1, plan.steps + 1), False, self.objectives[-1])
 
-    def tally(self, step: Step, request: Request, untrained: bool) -> tuple[Tally, int]:
-        """Of this rank's share of a scoring step, by the last phase's objective; and how many samples all had."""
+    def tally(self, step: Step, request: Request, untrained: bool) -> Tally:
+        """Of this rank's share of a scoring step, by the last phase's objective."""
         agreed = (last := self.updaters[-1]).agree(step)
         self.engine.deepspeed.eval()
         request = last.request(agreed, request)
         tally = tally_step(self.engine.deepspeed, step, agreed.batches, request, rewarder=self._rewarder)
         if isinstance(last, Preference) and last.objective.needs_reference:
             last.add_references(step, tally.rows, untrained)
-        return tally, agreed.samples
+        return tally

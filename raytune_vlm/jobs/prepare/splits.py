@@ -132,6 +132,8 @@ def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) ->
 def training_plan(recipe: Recipe, task: Task, splits: Splits, sweep_metric: str | None = None) -> Plan:
     """Raises UserError where this data cannot train, or be judged, as the recipe asks."""
     require_metrics(task.directions, recipe.train.best_metric, sweep_metric)
+    if task.arena() and not splits.sets["validation"]:
+        raise UserError("live episodes are played when validation is scored; add data.validation or validation_share")
     for metric in task.custom_metrics:
         metric.load()
     task.check_data(sum(shard.images for shard in splits.shards("train")))

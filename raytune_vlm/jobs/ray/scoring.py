@@ -26,7 +26,8 @@ class _Actor:
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, Any]:
         step = Step.from_bytes(row["step"])
-        return {"tally": json.dumps(asdict(self.scorer()(step))), "count": len(step.samples)}
+        stored = {tuple(one["place"]) for one in step.samples}
+        return {"tally": json.dumps(asdict(self.scorer()(step))), "count": len(stored)}
 
 
 def scoring_budget(runtime: Runtime, recipe: Recipe, task: Task, plan: Plan) -> Budget:

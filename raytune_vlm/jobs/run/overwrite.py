@@ -9,11 +9,11 @@ from raytune_vlm import storage
 from raytune_vlm.errors import UserError
 from raytune_vlm.models.files import earlier_weights, starting_model
 from raytune_vlm.recipe import Recipe
-from raytune_vlm.training.folder import UNTUNED_PREDICTIONS, RunFolder
+from raytune_vlm.training.folder import EPISODES, UNTUNED_PREDICTIONS, RunFolder
 
 _FILES = (  # the result first, so that a run which is partly removed does not count as finished
     *("result.json", "metrics.jsonl", "references.json", "predictions.jsonl", "test_predictions.jsonl"),
-    *("rejects.jsonl", "report.html", "best.yaml", "train.log", UNTUNED_PREDICTIONS),
+    *("rejects.jsonl", "report.html", "best.yaml", "train.log", UNTUNED_PREDICTIONS, EPISODES),
 )
 _IN_FOLDERS = {
     "checkpoints": r"step-\d{8,}",

@@ -4,14 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from raytune_vlm import storage
 from raytune_vlm.data.claims import claimed
+from raytune_vlm.errors import UserError
 from raytune_vlm.events import WarningEvent
 from raytune_vlm.jobs.prepare.splits import Splits
+from raytune_vlm.jobs.prepare.task import checked_task
+from raytune_vlm.jobs.ray.episodes import Agent, play
 from raytune_vlm.jobs.ray.runtime import Runtime
 from raytune_vlm.jobs.run.judged import judge_split, reference_of
 from raytune_vlm.jobs.run.saved import checkpoint_of, recipe_of, run_folder
 from raytune_vlm.jobs.run.split import read_split
 from raytune_vlm.recipe import Recipe, RecipeLike, absolute, load_recipe
-from raytune_vlm.reporting.terminal import quiet
+from raytune_vlm.reporting.episodes import write_episodes
+from raytune_vlm.reporting.terminal import Terminal, quiet
 from raytune_vlm.training.folder import RunFolder
 from raytune_vlm.training.journal import finite
 
@@ -34,6 +38,21 @@ def _differences(
         yield "the model under this checkpoint is not the one that the run began with; see model.name and revision."
 
 
+def _live(
+    recipe: Recipe, checkpoint: tuple[str, int] | None, output: str | None, runtime: Runtime, terminal: Terminal
+) -> dict[str, float]:
+    task = checked_task(recipe, runtime.device(), terminal)
+    if not (arena := task.arena()):
+        raise UserError("--split live: the recipe has no live episodes; see gui.miniwob.tasks")
+    runtime.require_shared(recipe)
+    runtime.require_room()
+    lines = play(runtime, arena, Agent(recipe, task, checkpoint), "Playing episodes", terminal)
+    if output:
+        write_episodes(absolute(output), arena, lines)
+    terminal.scores({"live": (metrics := arena.score(lines))})
+    return metrics
+
+
 def evaluate(
     run: RecipeLike,
     overrides: Iterable[str] = (),
@@ -44,6 +63,7 @@ def evaluate(
     """Score a run's weights, or a recipe's untuned model. `output` is a JSONL file for the predictions.
 
     With `step`, the weights are those of the run's checkpoint at that step, and the run need not have finished.
+    The split `live` is only the recipe's live episodes, which an `output` that ends in .html replays.
     """
     start, checkpoint = (recipe_of(run), None) if step is None else checkpoint_of(run, step)
     overrides, reference = [*overrides, *["eval.generate=true"] * bool(output)], None
@@ -53,12 +73,16 @@ def evaluate(
         claimed(recipe.data.cache, recipe.output, terminal),
         Runtime(recipe.scale) as runtime,
     ):
+        if split == "live":
+            return _live(recipe, checkpoint, output, runtime, terminal)
         task, splits = read_split(recipe, split, True, runtime, terminal)
         if folder := run_folder(run):
             for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None, split):
                 terminal(WarningEvent(text))
             reference = reference_of(folder, step, overrides) if task.objectives[-1].needs_reference else None
         tally = judge_split(recipe, task, splits, split, runtime, terminal, checkpoint, reference)
+        if split == "validation" and (arena := task.arena()):
+            tally.episodes = play(runtime, arena, Agent(recipe, task, checkpoint), "Playing episodes", terminal)
         metrics = finite(tally.metrics(task))
         if output:
             storage.write_lines(absolute(output), tally.in_order())

@@ -10,7 +10,12 @@ _OF_FAMILY = {"qwen2_5_vl": "pixels", "qwen3_vl": "thousandths", "qwen3_5": "tho
 
 
 def write(folder: str, units: str, prompts: dict[str, object]) -> None:
+    """Prompts that came from a model card have it under `card`."""
     storage.write_json(storage.join(folder, _FILE), {"version": VERSION, "coordinates": units, "prompts": prompts})
+
+
+def saved_card(folder: str) -> dict[str, object] | None:
+    return (storage.read_json(storage.join(folder, _FILE)) or {}).get("prompts", {}).get("card")
 
 
 def read(folder: str) -> str | None:

@@ -59,19 +59,19 @@ class RowMaker:
     context: Context
     encoded_bytes: Callable[[Sequence[Sequence[int]]], list[int]]
 
-    def of_screen(self, screen: Screen) -> list[Row]:
-        """A row for each usable element or, for conversations, one for them all."""
-        rows, usable, errors, talks = [], [], [], self.context.source.turns > 1
+    def of_screen(self, screen: Screen, labelled: bool = True) -> list[Row]:
+        """A row for each usable element or, for conversations to learn from, one for them all."""
+        rows, usable, errors = [], [], []
         for element in screen.elements:
             try:
                 require_area(element.box)
-                rows += [] if talks else [self._finding(screen, [element])]
+                rows.append(self._finding(screen, [element]))
                 usable.append(element)
             except RecordError as error:
                 errors.append(error)
         if not usable:
             raise errors[0] if errors else EmptyRecord("it has no elements")
-        first, *rest = rows or [self._finding(screen, usable)]
+        first, *rest = [self._finding(screen, usable)] if labelled and self.context.source.turns > 1 else rows
         reasons = ["it is over gui.max_length" if isinstance(error, TooLong) else str(error) for error in errors]
         return [replace(first, notes=[*first.notes, *map(_left_out, screen.dropped + reasons)]), *rest]
 

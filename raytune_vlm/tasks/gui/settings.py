@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from raytune_vlm.data.settings import Source
 from raytune_vlm.lm.settings import ChatOptions
-from raytune_vlm.settings import NOT_IN_SHARDS, Location, Settings
+from raytune_vlm.settings import NO_RESULT, NOT_IN_SHARDS, PATH, Location, Settings
 from raytune_vlm.tasks.gui.prompts import Prompts
 
 Units = Literal["relative", "thousandths", "pixels"]
@@ -14,6 +14,7 @@ BoxOrder = Literal["xyxy", "xywh", "yxyx", "yxhw", "cxcywh"]
 Grounding = Literal["text2point", "text2bbox", "point2text", "bbox2text"]
 FINDING: tuple[Grounding, ...] = ("text2point", "text2bbox")
 HistoryMode = Literal["tttt", "vvvv", "vtvt", "tvtv", "vvtt", "ttvv"]
+LAST_SEED = 2**40
 
 
 class GuiSource(Source):
@@ -79,6 +80,27 @@ class Selection(Settings):
         return sorted(at for at, flag in flags.items() if flag)
 
 
+class MiniWob(Settings):
+    tasks: list[str] = []
+    """MiniWoB tasks, such as `click-button`, to play in a live browser whenever validation is scored."""
+    episodes: int = Field(20, ge=1, le=10_000)
+    """Of each task, with consecutive seeds."""
+    first_seed: int = Field(1_000_000, ge=0, le=2 * LAST_SEED)
+    """Keep it clear of the seeds that were trained on. `collect` starts from 0."""
+    steps: int = Field(8, ge=1, le=100)
+    """Most answers in an episode."""
+    seconds: float = Field(3600, gt=0, le=86_400)
+    """An episode fails after this long. MiniWoB's own 10 would score the hardware along with the model."""
+    wait: float = Field(0, ge=0, le=10)
+    """Seconds to wait after each action, for tasks that react late."""
+    zoom: float = Field(3, ge=0.5, le=4)
+    """Pixels of a screenshot for each of the task's 160 by 210. ShowUI's MiniWoB data has 1."""
+    action_space: str = "miniwob"
+    """The one that the model is prompted with. CLICK, TAP, TYPE, INPUT and ENTER can be carried out."""
+    browsers: Annotated[int, NO_RESULT] = Field(4, ge=1, le=64)
+    """Episodes that each worker plays at once. Their screenshots are answered in one batch."""
+
+
 class GuiOptions(ChatOptions):
     overlong: Literal["shorten", "reject"] = "shorten"
     """`shorten` drops a navigation sample's oldest steps. A drawn conversation always drops turns until it fits."""
@@ -93,8 +115,14 @@ class GuiOptions(ChatOptions):
     vary_prompts: Annotated[bool, NOT_IN_SHARDS] = True
     """Draw a wording from `gui.prompts` in training. Evaluation always takes the first."""
     prompts: Prompts = Prompts()
+    prompts_from: Annotated[Literal["model", "recipe"] | Location | None, PATH, NOT_IN_SHARDS] = (
+        None  # see `reader_key`
+    )
+    """Take ShowUI's prompts from a model card: `model` for that of `model.name`, or a Markdown or Python file.
+    `recipe` takes only `gui.prompts`. Default: the card that the weights were trained with here, if any."""
     history: History = History()
     selection: Selection = Selection()
+    miniwob: Annotated[MiniWob, NOT_IN_SHARDS] = MiniWob()
 
     def heaviest(self, among: tuple[Grounding, ...] = get_args(Grounding)) -> Grounding:
         return max(among, key=lambda task: self.tasks.get(task, 0))

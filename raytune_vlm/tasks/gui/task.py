@@ -18,14 +18,17 @@ from raytune_vlm.models.families import text_config
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
-from raytune_vlm.tasks.gui import answers, convention, demo, display, formats, rewards, scores
+from raytune_vlm.tasks.episodes import Arena, Collection
+from raytune_vlm.tasks.gui import answers, card, convention, demo, display, formats, rewards, scores, turns
 from raytune_vlm.tasks.gui.collate import mark_kept, visit
-from raytune_vlm.tasks.gui.records import Context, Screen
+from raytune_vlm.tasks.gui.live import arena, collecting, miniwob
+from raytune_vlm.tasks.gui.live.agent import Agent
+from raytune_vlm.tasks.gui.records import Context, Move, Screen
 from raytune_vlm.tasks.gui.rows import SCHEMA, RowMaker
 from raytune_vlm.tasks.gui.settings import FINDING, GuiOptions, GuiSource
 from raytune_vlm.tasks.gui.views import Viewer
 from raytune_vlm.tasks.language import LanguageTask
-from raytune_vlm.tasks.protocol import Batch, BuiltInReward, Direction, Placement, Sample
+from raytune_vlm.tasks.protocol import Batch, BuiltInReward, Direction, Placement, Sample, Task
 from raytune_vlm.tasks.view import View
 
 if TYPE_CHECKING:
@@ -47,9 +50,14 @@ class GuiTask(LanguageTask):
 
     def __init__(self, model: ModelSettings, lora: LoraSettings, fast: FastSettings, options: GuiOptions) -> None:
         super().__init__(model, lora, fast, options)
-        self._saved = convention.read(self.adapter or self.files.folder(weights=False))
+        self._saved = convention.read(weights := self.adapter or self.files.folder(weights=False))
         usual = self._saved or convention.of_family(self.files.config.get("model_type", ""))
         self.coordinates = usual if options.coordinates == "auto" else options.coordinates
+        self._cards: list[dict[str, Any]] = []  # any that words the prompts; as a list, it leaves other keys alone
+        self._scores_turns = False
+        if found := card.find(options.prompts_from, self.files, convention.saved_card(weights)):
+            self._cards, prompts = [found], card.CardPrompts(**dict(options.prompts), card=found)
+            self.options = options.model_copy(update={"prompts": prompts})
 
     def continue_run(self, model_key: str) -> None:
         current = self.lm
@@ -80,15 +88,27 @@ class GuiTask(LanguageTask):
             raise UserError("gui.selection needs a Qwen-VL model on its fast paths: only its tokens form one grid")
         if selection.ratio and not selection.flagged(layers):
             raise UserError(f"gui.selection.layers flags none of the model's {layers} layers")
+        if self._cards and self.coordinates != "relative":
+            raise UserError(
+                "gui.prompts_from: ShowUI's prompts ask for positions from 0 to 1; set gui.coordinates=relative"
+            )
+        if self.options.miniwob.tasks:
+            miniwob.require_tasks(self.options.miniwob.tasks, "gui.miniwob.tasks")
+            self._agent()
+        lacking = [note for one in self._cards for note in card.notes(one)]
         changed = f"The model was trained on {self._saved} coordinates, and now gets {self.coordinates}."
-        return super().check() + [changed] * (self._saved not in (None, self.coordinates))
+        return super().check() + lacking + [changed] * (self._saved not in (None, self.coordinates))
 
     def fit(self, train: Sequence[SampleSet], others: Sequence[SampleSet]) -> None:
         """Keeps the metrics that the scored samples yield. A run that is only scored has no objective to check."""
         super().fit(train, others)
         if train and others:
-            columns = (read_rows(shard.uri, ["reference"])[0] for one in others for shard in one.shards)
-            found = scores.names(json.loads(text) for column in columns for text in column.to_pylist())
+            shards = [shard.uri for one in others for shard in one.shards]
+            references, examples = (
+                (text for uri in shards for text in read_rows(uri, [column])[0].to_pylist())
+                for column in ("reference", "example")
+            )
+            found, self._scores_turns = scores.names(map(json.loads, references)), any(map(turns.has_several, examples))
             self.metrics = {
                 name: way for name, way in self.metrics.items() if name in found or name not in scores.METRICS
             }
@@ -98,16 +118,43 @@ class GuiTask(LanguageTask):
         options = self.options
         asking = options.model_dump(include={"template", "prompts", "image_position", "history"})
         asking |= {} if options.thinking is None else {"thinking": options.thinking}
-        return fingerprint(
-            super().model_key(), asking, options.selection.in_evaluation and options.selection.model_dump()
-        )
+        selection = options.selection.in_evaluation and options.selection.model_dump()
+        return fingerprint(super().model_key(), asking, selection, *self._cards)
+
+    def scores_key(self) -> list[Any]:
+        live = self.options.miniwob
+        played = [arena.VERSION, miniwob.release(), live.model_dump(exclude={"browsers"})] if live.tasks else []
+        return [*super().scores_key(), *played, *["every turn"] * self._scores_turns]
+
+    @classmethod
+    def option_metrics(cls, options: GuiOptions) -> dict[str, Direction]:
+        return arena.metrics(options.miniwob.tasks)
+
+    def _agent(self) -> Agent:
+        if (space := self.options.miniwob.action_space) not in (spaces := self.options.prompts.spaces()):
+            raise UserError(f"gui.miniwob.action_space: there is no '{space}'; {suggest(space, spaces)}")
+        return Agent(self.options, self._live_row)
+
+    def _live_row(self, move: Move) -> Row:
+        context = Context(GuiSource(path="live", format="miniwob"), ImageReader(""), self.options.history.steps)
+        return RowMaker(self.viewer, context, self.encoded_bytes).of_move(move)[0]
+
+    def arena(self) -> Arena | None:
+        return arena.MiniWobArena(self._agent()) if self.options.miniwob.tasks else None
+
+    @classmethod
+    def collection(cls, folder: str, options: Mapping[str, Any], task: Task | None) -> Collection:
+        if task and not isinstance(task, GuiTask):
+            raise UserError(f"--model: its task is '{task.name}', and only a `gui` model can play")
+        return collecting.collection(folder, options, task._agent() if isinstance(task, GuiTask) else None)
 
     def reader_key(self, source: Any) -> str:
         """Of the settings that draws use, rows depend only on the heaviest task and on whether tokens are selected."""
         options, tokens = self.options, self.lm.tokens_key(self.options.for_shards())
         drawn = options.heaviest(), bool(options.selection.ratio)
         judged = [source.feedback, options.heaviest(FINDING)] * (source.feedback != "answers")
-        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), drawn, *judged)
+        more = [*judged, *self._cards, *["every turn"] * (source.turns > 1)]
+        return fingerprint(_READER_VERSION, tokens, self.coordinates, plug_in_source(source.format), drawn, *more)
 
     @classmethod
     def feedback(cls, source: GuiSource) -> Feedback:
@@ -131,7 +178,7 @@ class GuiTask(LanguageTask):
         context = Context(source, images, self.options.history.steps)
         read = formats.find_format(source.format).read(fields, context)
         maker = RowMaker(self.viewer, context, self.encoded_bytes)
-        rows = maker.of_screen(read) if isinstance(read, Screen) else maker.of_move(read)
+        rows = maker.of_screen(read, labelled) if isinstance(read, Screen) else maker.of_move(read)
         links = [f"episode {read.episode}"] if read.episode else []
         name = as_text(fields.get("id")) or None
         return [replace(row, id=name, links=[*links, *(image.key for image in row.images)]) for row in rows]
@@ -171,6 +218,9 @@ class GuiTask(LanguageTask):
     def reference(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return json.loads(row["reference"])
 
+    def apart(self, sample: Sample) -> list[Sample]:
+        return turns.apart(sample)
+
     def drawn_references(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
         reference, is_drawn = self.reference(row), not json.loads(row["example"]).get("grounding", True)
         tasks = [task for task, weight in self.options.tasks.items() if weight] if is_drawn else [reference["task"]]
@@ -191,7 +241,7 @@ class GuiTask(LanguageTask):
         return replace(view, figures=self.as_seen(view.figures))
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
-        return display.illustrate(sample, without_thoughts(prediction))
+        return display.illustrate(turns.apart(sample)[prediction.get("turn", 1) - 1], without_thoughts(prediction))
 
     def illustrate_rollouts(self, sample: Sample, answers: Sequence[str]) -> View:
         (chat,) = self.chats([sample], training=True)

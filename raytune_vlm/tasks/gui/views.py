@@ -45,7 +45,7 @@ class Viewer:
         return example["grounding"] or self.options.heaviest()
 
     def fixed(self, example: dict[str, Any], training: bool = False) -> Tokens:
-        """With nothing drawn by chance. Of a conversation's elements, only the first."""
+        """With nothing drawn by chance. Of a conversation's elements, only the first: see `turns`."""
         if "elements" not in example:
             return self._move(example, training)
         task, position = self.usual_task(example), self.options.image_position.replace("random", "middle")

@@ -1,0 +1,1 @@
+"""What needs a live browser: scoring on MiniWoB, and collecting data."""
