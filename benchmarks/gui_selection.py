@@ -69,8 +69,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--depth", type=float, default=0.25)
     parser.add_argument("--timed", type=int, default=3, help="screenshots, spread from the fullest to the emptiest")
+    parser.add_argument("--dropped", type=float, help="instead, time those that lose nearest this share, as 0.33")
+    parser.add_argument("--screenshots", type=Path, default=SHARED / "gui", help="a folder of .png and .jpg files")
     arguments = parser.parse_args()
-    files = sorted(file for file in (SHARED / "gui").rglob("*") if file.suffix in (".png", ".jpg"))
+    files = sorted(file for file in arguments.screenshots.absolute().rglob("*") if file.suffix in (".png", ".jpg"))
     with tempfile.TemporaryDirectory() as scratch:
         write_model(Path(scratch, "model"), small=False, depth=arguments.depth, words=384)
         source = {"path": f"{scratch}/data.json", "format": "table", "box": "xyxy", "units": "relative"}
@@ -85,13 +87,15 @@ def main() -> None:
         task = load_recipe(recipe).make_task()
         report("UI graph and selection", {"milliseconds_for_1280_cells": graph_milliseconds(task, files[0])})
         shares = dropped_shares(task, files)
-        for suffix in (".png", ".jpg"):
+        for suffix in sorted({file.suffix for file in files}):
             own = [at for at, file in enumerate(files) if file.suffix == suffix]
             means = {ratio: fmean(shares[ratio][at] for at in own) for ratio in RATIOS}
             report(f"{len(own)} {suffix} screenshots", {"dropped_by_ratio": means})
         report(f"all {len(files)}", {"dropped_by_ratio": {ratio: fmean(shares[ratio]) for ratio in RATIOS}})
         places = (np.arange(arguments.timed) + 0.5) / arguments.timed * len(files)
         chosen = np.argsort(shares[0.5])[places.astype(int)]
+        if arguments.dropped:
+            chosen = np.argsort(np.abs(np.subtract(shares[0.5], arguments.dropped)))[: arguments.timed]
         records = [{"image": str(files[at]), "instruction": "the red square", "box": [0, 0, 1, 1]} for at in chosen]
         Path(source["path"]).write_text(json.dumps(records))
         variants = {layers: [f"gui.selection={{ratio: 0.5, layers: {layers}}}"] for layers in ("alternate", "all")}

@@ -3,7 +3,7 @@
 #     data.validation.0.path=ScreenSpot/metadata/hf_test_full.json
 task: gui
 model:
-  name: Qwen/Qwen2-VL-2B-Instruct # or showlab/ShowUI-2B, with its own prompts under gui.prompts
+  name: Qwen/Qwen2-VL-2B-Instruct # or showlab/ShowUI-2B, with `prompts_from: model` under `gui`
   processor: {min_pixels: 200704, max_pixels: 1053696} # 256 to 1,344 tokens of 28 x 28 pixels
 lora: {rank: 32, alpha: 64, dropout: 0.05}
 data:

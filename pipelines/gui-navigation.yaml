@@ -11,6 +11,7 @@ data: # or mind2web, miniwob, guiact, or `steps` for your own episodes
   validation: [{path: data/AITW/metadata/hf_val.json, format: aitw}]
 gui:
   coordinates: relative
+  # prompts_from: model # the wording that this checkpoint knows, from its model card
   history: {steps: 4, mode: tttt} # vtvt shows each earlier step's screenshot too
   max_length: 8192 # past it, the oldest steps go first
 train:

@@ -1,9 +1,11 @@
 """The recipes in pipelines/ run, with a tiny model and a little data in place of their own. Those of chat run here."""
 
 import json
+import shutil
 
 import pytest
 
+from raytune_vlm import collect
 from raytune_vlm.jobs.sweep.trials import Sweep
 from raytune_vlm.recipe import load_recipe
 from raytune_vlm.tasks.chat.demo import write_screens
@@ -55,6 +57,22 @@ def test_gui_reinforcement(shipped, tmp_path):
     changes += [f"data.validation=[{{path: {screens}, format: showui}}]", "train.phases.1.objective.max_new_tokens=2"]
     run = fit(shipped("gui-reinforcement", "qwen2vl", *changes).to_dict())
     assert [line["step"] for line in run.lines("reward")] == [2] and "click_accuracy" in run.result["after"]
+
+
+def test_gui_pages(shipped, tmp_path):
+    screens = gui_demo.write_screens(tmp_path / "data", "train", 1)
+    places = [f"data.{split}.0.path={screens}" for split in ("train", "validation", "test")]
+    run = fit(shipped("gui-pages", "smolvlm", *places, "train.warmup_steps=0").to_dict())
+    assert run.result["test"]["loss"] < run.result["before"]["loss"]
+
+
+@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and chromedriver on PATH")
+def test_gui_miniwob(shipped, tmp_path):
+    collect(tmp_path / "data/miniwob", miniwob=["click-test"], episodes=2, hold_out=0.4)
+    few = "train.epochs=1", "eval.before=false", "gui.miniwob.episodes=1", "gui.miniwob.browsers=1"
+    run = fit(shipped("gui-miniwob", "smolvlm", *few).to_dict())
+    assert sum(name.startswith("success_") for name in run.result["after"]) == 12
+    assert run.result["after"]["episodes_unusable"] == 1  # two tokens are too few
 
 
 FAMILIES = {"qwen3-vl": "qwen3vl", "internvl": "tiny_towers.internvl", "gemma3": "tiny_decoders.gemma3"}
@@ -117,7 +135,7 @@ def test_every_recipe_is_run_by_some_test():
         return next(mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
 
     run = {"visual-chat", "paper-reviews", "preference-tuning", "receipts", "sweep", "gui-reinforcement", *FAMILIES}
-    run |= {"qwen-vl-8-gpus"}
+    run |= {"qwen-vl-8-gpus", "gui-pages", "gui-miniwob"}
     run |= {file.stem for file in cases(test_graph_recipes.test_each_ready_recipe_trains)}
     for task, tests in (("gui", test_gui_training), ("document", test_document)):
         run |= {f"{task}-{name}" for name in cases(tests.test_the_shipped_recipes_train_with_small_stand_ins)}

@@ -1,6 +1,7 @@
 """Turns a stored sample into the chat that it is on this visit, and marks the tokens that flagged layers keep."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -56,7 +57,8 @@ def visit(viewer: Viewer, sample: Sample, training: bool, selects: bool) -> tupl
                 labels = rng.randint(labels.max() + 1, size=len(labels))
             picker = rng if training and selection.pick == "random" else None
             keep[tokens.ids == -at - 1] = kept = uigraph.kept(labels, selection.ratio, picker)
-            cells.append(Cells(labels.reshape(tokens.grids[at]), kept.reshape(tokens.grids[at])))
+            grid = tokens.grids[at] if viewer.tokeniser.family.grid_positions else (math.isqrt(len(labels)), -1)
+            cells.append(Cells(labels.reshape(grid), kept.reshape(grid)))
     columns = {**tokens.columns(), "images": keys, "group": row["group"]}
     columns |= {"kept": keep[tokens.ids < 0].tolist()} if selects else {}  # of the screenshots' tokens
     columns |= {"asked": tokens if isinstance(tokens, Asked) else None, "cropped": bool(window), "cells": cells}

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -31,6 +32,8 @@ SCHEMA = pa.schema([("example", pa.string()), ("reference", pa.string()), ("comp
 @functools.lru_cache(16)
 def graph_of(tokeniser: Tokeniser, image: bytes, threshold: float) -> np.ndarray:
     pixels, settings = tokeniser.pixels(decode(image)), tokeniser.processor.image_processor
+    if not tokeniser.family.grid_positions:
+        return uigraph.of_tile(pixels["pixel_values"][0, 0], math.isqrt(tokeniser.processor.image_seq_len), threshold)
     rows, columns = pixels["image_grid_thw"][0, 1:] // settings.merge_size
     return uigraph.components(pixels["pixel_values"], rows, columns, threshold, settings.temporal_patch_size)
 

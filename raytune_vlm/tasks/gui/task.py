@@ -15,6 +15,7 @@ from raytune_vlm.errors import UserError
 from raytune_vlm.lm.settings import ChatOptions
 from raytune_vlm.lm.thoughts import after_thought, without_thoughts
 from raytune_vlm.models.families import text_config
+from raytune_vlm.models.families.idefics import Idefics
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings
 from raytune_vlm.objectives.settings import Feedback
 from raytune_vlm.settings import fingerprint, plug_in_source, suggest
@@ -80,12 +81,18 @@ class GuiTask(LanguageTask):
             )
         return Viewer(self.tokeniser, self.options, self.coordinates)
 
+    def _sees_one_tile(self) -> bool:
+        return isinstance(self.family, Idefics) and not self.tokeniser.processor.image_processor.do_image_splitting
+
     def check(self) -> list[str]:
         selection, layers = self.options.selection, text_config(self.files.config).get("num_hidden_layers", 0)
         if not self.family.towers:
             raise UserError(f"model.name: {self.model.name} reads only text, and a GUI agent has to see")
-        if selection.ratio and not self.family.grid_positions:
-            raise UserError("gui.selection needs a Qwen-VL model on its fast paths: only its tokens form one grid")
+        if selection.ratio and not (self.family.grid_positions or self._sees_one_tile()):
+            raise UserError(
+                "gui.selection needs a Qwen-VL model, or SmolVLM with model.processor.do_image_splitting=false, "
+                "on its fast paths: only their tokens form one grid"
+            )
         if selection.ratio and not selection.flagged(layers):
             raise UserError(f"gui.selection.layers flags none of the model's {layers} layers")
         if self._cards and self.coordinates != "relative":
@@ -103,12 +110,13 @@ class GuiTask(LanguageTask):
         """Keeps the metrics that the scored samples yield. A run that is only scored has no objective to check."""
         super().fit(train, others)
         if train and others:
-            shards = [shard.uri for one in others for shard in one.shards]
-            references, examples = (
-                (text for uri in shards for text in read_rows(uri, [column])[0].to_pylist())
-                for column in ("reference", "example")
-            )
-            found, self._scores_turns = scores.names(map(json.loads, references)), any(map(turns.has_several, examples))
+
+            def column(name: str) -> Iterator[str]:
+                stored = (read_rows(shard.uri, [name]) for one in others for shard in one.shards)
+                return (text for table in stored for text in table[0].to_pylist())
+
+            found = scores.names(map(json.loads, column("reference")))
+            self._scores_turns = any(map(turns.has_several, column("example")))
             self.metrics = {
                 name: way for name, way in self.metrics.items() if name in found or name not in scores.METRICS
             }

@@ -30,6 +30,12 @@ def components(pixels: np.ndarray, rows: int, columns: int, threshold: float, fr
     return connected_components(coo_array((np.ones(len(edges[0]), bool), edges), (rows * columns,) * 2), False)[1]
 
 
+def of_tile(tile: np.ndarray, side: int, threshold: float) -> np.ndarray:
+    """The same from SmolVLM's [colours, height, width] input, which becomes `side` rows of as many tokens."""
+    cells = tile.reshape(len(tile), side, tile.shape[1] // side, side, -1).transpose(1, 3, 0, 2, 4)
+    return components(cells.reshape(side * side, -1), side, side, threshold, frames=1)
+
+
 @functools.cache
 def _spread(size: int, count: int) -> np.ndarray:
     """In torch's float32, as the original: exact arithmetic would pick a neighbour for a few sizes."""

@@ -24,7 +24,8 @@ pytestmark = [
 ]
 
 TASKS = ["focus-text", "enter-text"]
-PAGE = """<!doctype html><meta charset=utf-8><style>body {margin: 0; height: 400px} body > * {position: absolute}</style>
+PAGE = """<!doctype html><meta charset=utf-8>
+<style>body {margin: 0; height: 400px} body > * {position: absolute}</style>
 <a href=# style="left: 20px; top: 20px; width: 60px; height: 20px; background: red">Café  &lt;b&gt;</a>
 <span id=own style="left: 100px; top: 20px">Listens</span>
 <label style="left: 20px; top: 50px"><input type=checkbox>Agree</label>

@@ -10,12 +10,14 @@ from peft import PeftModel
 from PIL import Image
 from pytest import approx
 
+from raytune_vlm.data.images import as_file
 from raytune_vlm.errors import UserError
 from raytune_vlm.jobs.run.answer import Answerer
 from raytune_vlm.jobs.run.saved import trained_recipe
 from raytune_vlm.jobs.verbs.export import export
 from raytune_vlm.lm import spec
 from raytune_vlm.recipe import load_recipe
+from raytune_vlm.tasks.gui.rows import graph_of
 from raytune_vlm.tasks.gui.task import GuiTask
 from raytune_vlm.tasks.model import Request
 from raytune_vlm.tasks.protocol import Placement
@@ -101,6 +103,16 @@ def test_a_flagged_layer_equals_that_layer_on_the_kept_tokens_alone(gui_for, kin
         positions = stock.rotary_emb(before, torch.from_numpy(batch.arrays["positions"])[..., own])
         torch.testing.assert_close(after[own], stock.layers[1](before[None, own], position_embeddings=positions)[0])
         assert skipped and torch.equal(after[skipped], before[skipped])
+
+
+def test_smolvlms_one_tile_is_thinned_where_it_is_flat(gui_for):
+    tile = "model.processor={do_image_splitting: false}"
+    ready, image = ready_for(gui_for("smolvlm"), tile, SELECT), Image.new("RGB", (64, 64), "white")
+    image.paste("red", (44, 10, 52, 18))
+    assert graph_of(ready.task.tokeniser, as_file(image), 1).tolist() == [0, 1, 0, 0]
+    few = tile, "train.epochs=1"
+    whole, thinned = fit(gui_for("smolvlm"), *few), fit(gui_for("smolvlm"), *few, SELECT, "gui.selection.threshold=99")
+    assert thinned.curve() != whole.curve() and thinned.result["after"]["loss"] < thinned.result["before"]["loss"]
 
 
 @torch.no_grad()

@@ -54,7 +54,7 @@ class Trajectories(Collection):
     def _episode(self, wob: miniwob.Wob, number: int) -> Episode:
         at, offset = divmod(number, self._options.episodes)
         task, seed = self._options.miniwob[at], self._options.first_seed + offset
-        split = collected.split_of(f"{task}/{seed}", self._options.hold_out)
+        split = collected.split_of(str(seed), self._options.hold_out)  # tasks draw the same words from one seed
         line: Line = {"site": task, "page": str(seed), "split": split, "elements": [], "steps": [], "left_out": []}
         with miniwob.named(task, seed):
             if not (actions := (yield from self._solve(wob, task, seed))):

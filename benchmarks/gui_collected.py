@@ -1,0 +1,57 @@
+"""What the benchmarks on collected GUI data share: their arguments, the collection, and a shipped recipe's run."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gui_clicks import best_constant
+from benchmarks.measure import run, run_verb
+from raytune_vlm import load_recipe
+from raytune_vlm.recipe import Recipe
+
+PIPELINES = Path(__file__).parents[1] / "pipelines"
+COMMAND = [sys.executable, "-m", "raytune_vlm"]
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="keeps the data, cache and runs")
+    parser.add_argument("overrides", nargs="*", help="recipe keys to change")
+    parser.add_argument("--name", default="run", help="of the run, to try other keys on the same data and features")
+    return parser
+
+
+def collected(folder: Path, *options: Any) -> dict[str, Any]:
+    """Its summary. A collection that is there already is used as it is."""
+    if not (summary := folder / "collection.json").exists():
+        run([*COMMAND, "collect", folder, *options])
+    return json.loads(summary.read_text())
+
+
+def shipped(name: str, folder: Path, *overrides: str) -> Recipe:
+    """From a copy in `folder`, so that its relative paths lead to `folder/data`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (file := folder / f"{name}.yaml").write_text((PIPELINES / f"{name}.yaml").read_text())
+    return load_recipe(file, [f"data.cache={folder}/cache", *overrides])
+
+
+def trained(recipe: Recipe, folder: Path) -> dict[str, Any]:
+    """result.json. Beside the folder is its recipe, which `evaluate` takes for the untuned model."""
+    return run_verb("train", recipe.to_dict(), folder)[1]
+
+
+def evaluated(model: Path, output: Path, split: str, *overrides: str) -> list[dict[str, Any]]:
+    """The lines of its predictions or episodes, which are kept for the next call."""
+    if not output.exists():
+        run([*COMMAND, "evaluate", model, *overrides, "--split", split, "--output", output])
+    return lines_of(output)
+
+
+def lines_of(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def constant_click(lines: list[dict[str, Any]]) -> float:
+    return best_constant([line["box"] for line in lines if "box" in line])

@@ -1,0 +1,17 @@
+# Teaches a small model to click the links, buttons and fields of your own pages. It runs on a CPU.
+#   raytune-vlm collect pipelines/data/pages --html SITE --html ANOTHER --unseen THIRD --viewport 384x288 --zoom 1.5
+#   raytune-vlm train pipelines/gui-pages.yaml
+task: gui
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  processor: {do_image_splitting: false} # one tile of 512 pixels, in which only a small window stays legible
+lora: {rank: 32, alpha: 64}
+data:
+  train: [{path: data/pages/metadata/elements-train.jsonl, format: showui}]
+  validation: [{path: data/pages/metadata/elements-validation.jsonl, format: showui}] # other pages of those sites
+  test: [{path: data/pages/metadata/elements-test.jsonl, format: showui}] # the unseen sites
+gui:
+  image_position: first # so all of a screenshot's elements share its tokens
+  prompts: {locate: ["Click: "], point: ""} # a tuned model needs no more, and each token is paid for in every sample
+train: {epochs: 4, global_batch_size: 24, group_size: 8, lr: 7e-4, warmup_steps: 20, best_metric: click_accuracy}
+eval: {max_new_tokens: 14, every_epochs: 2}
