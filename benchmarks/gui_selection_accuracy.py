@@ -18,7 +18,7 @@ from raytune_vlm.tasks.language import LanguageTask
 
 
 def settings_for(tokeniser: Tokeniser, images: list[bytes], wanted: float) -> tuple[dict[str, float], float]:
-    """The least threshold at which some ratio drops that share, with the nearest ratio; and the share that they drop."""
+    """The least threshold at which some ratio drops that share, with the nearest ratio; and what they drop."""
     for threshold in (1, 2, 4, 8, 16, 32, 64):
         graphs = [graph_of(tokeniser, image, threshold) for image in images]
         ratios = (np.arange(1, 21) / 20).tolist()
