@@ -76,12 +76,13 @@ def evaluate(
         if split == "live":
             return _live(recipe, checkpoint, output, runtime, terminal)
         task, splits = read_split(recipe, split, True, runtime, terminal)
+        arena = task.arena() if split == "validation" else None
         if folder := run_folder(run):
             for text in _differences(folder, recipe, splits, task.model_key() if checkpoint else None, split):
                 terminal(WarningEvent(text))
             reference = reference_of(folder, step, overrides) if task.objectives[-1].needs_reference else None
         tally = judge_split(recipe, task, splits, split, runtime, terminal, checkpoint, reference)
-        if split == "validation" and (arena := task.arena()):
+        if arena:
             tally.episodes = play(runtime, arena, Agent(recipe, task, checkpoint), "Playing episodes", terminal)
         metrics = finite(tally.metrics(task))
         if output:

@@ -99,9 +99,6 @@ class GuiTask(LanguageTask):
             raise UserError(
                 "gui.prompts_from: ShowUI's prompts ask for positions from 0 to 1; set gui.coordinates=relative"
             )
-        if self.options.miniwob.tasks:
-            miniwob.require_tasks(self.options.miniwob.tasks, "gui.miniwob.tasks")
-            self._agent()
         lacking = [note for one in self._cards for note in card.notes(one)]
         changed = f"The model was trained on {self._saved} coordinates, and now gets {self.coordinates}."
         return super().check() + lacking + [changed] * (self._saved not in (None, self.coordinates))
@@ -148,7 +145,11 @@ class GuiTask(LanguageTask):
         return RowMaker(self.viewer, context, self.encoded_bytes).of_move(move)[0]
 
     def arena(self) -> Arena | None:
-        return arena.MiniWobArena(self._agent()) if self.options.miniwob.tasks else None
+        """Its needs are checked here and not in `check`, since a model that only predicts needs no browser."""
+        if not (tasks := self.options.miniwob.tasks):
+            return None
+        miniwob.require_tasks(tasks, "gui.miniwob.tasks")
+        return arena.MiniWobArena(self._agent())
 
     @classmethod
     def collection(cls, folder: str, options: Mapping[str, Any], task: Task | None) -> Collection:
