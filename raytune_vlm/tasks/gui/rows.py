@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -31,6 +32,8 @@ SCHEMA = pa.schema([("example", pa.string()), ("reference", pa.string()), ("comp
 @functools.lru_cache(16)
 def graph_of(tokeniser: Tokeniser, image: bytes, threshold: float) -> np.ndarray:
     pixels, settings = tokeniser.pixels(decode(image)), tokeniser.processor.image_processor
+    if not tokeniser.family.grid_positions:
+        return uigraph.of_tile(pixels["pixel_values"][0, 0], math.isqrt(tokeniser.processor.image_seq_len), threshold)
     rows, columns = pixels["image_grid_thw"][0, 1:] // settings.merge_size
     return uigraph.components(pixels["pixel_values"], rows, columns, threshold, settings.temporal_patch_size)
 
@@ -59,19 +62,19 @@ class RowMaker:
     context: Context
     encoded_bytes: Callable[[Sequence[Sequence[int]]], list[int]]
 
-    def of_screen(self, screen: Screen) -> list[Row]:
-        """A row for each usable element or, for conversations, one for them all."""
-        rows, usable, errors, talks = [], [], [], self.context.source.turns > 1
+    def of_screen(self, screen: Screen, labelled: bool = True) -> list[Row]:
+        """A row for each usable element or, for conversations to learn from, one for them all."""
+        rows, usable, errors = [], [], []
         for element in screen.elements:
             try:
                 require_area(element.box)
-                rows += [] if talks else [self._finding(screen, [element])]
+                rows.append(self._finding(screen, [element]))
                 usable.append(element)
             except RecordError as error:
                 errors.append(error)
         if not usable:
             raise errors[0] if errors else EmptyRecord("it has no elements")
-        first, *rest = rows or [self._finding(screen, usable)]
+        first, *rest = [self._finding(screen, usable)] if labelled and self.context.source.turns > 1 else rows
         reasons = ["it is over gui.max_length" if isinstance(error, TooLong) else str(error) for error in errors]
         return [replace(first, notes=[*first.notes, *map(_left_out, screen.dropped + reasons)]), *rest]
 
