@@ -20,6 +20,9 @@ class PausingOptions(ChatOptions):
 class PausingChat(ChatTask):
     Options = PausingOptions
 
+    def changes_the_model(self):
+        return False
+
     def build(self, placement):
         write, add = storage.write, Journal.add
 

@@ -29,9 +29,20 @@ class FeatureFiles:
         return None
 
     def get(self, image: str) -> Arrays:
-        if (arrays := self.load(image)) is None:  # without the markers, every file is verified at the next start
+        if (arrays := self.load(image)) is None:  # without the markers, the next start looks for every file
+            with suppress(OSError):
+                storage.delete(self._file(image))
             raise checksums.discard(storage.join(self.folder, "shards"), self._file(image))
         return arrays
+
+    def present(self, images: Sequence[str]) -> set[str]:
+        if not storage.exists(self.folder):
+            return set()
+        return {key for key, (size, _) in zip(images, storage.stamps([*map(self._file, images)]), strict=True) if size}
+
+    def mark_covered(self, shard: Shard, images: Sequence[str]) -> None:
+        """In a store, where a marker only names the images, for pruning."""
+        checksums.write_json(self._marker(shard), {key: [] for key in images})
 
     def uncovered(self, shards: Sequence[Shard]) -> set[str]:
         """The digests of those whose features are not all here."""

@@ -59,7 +59,7 @@ class FeatureStore:
     def get(self, image: str, shard: Shard | None = None) -> Arrays:
         """Without a covered shard that has the image, every blob's index is read."""
         place = _remembered(self._manifest(shard)).get(image) if shard else None
-        if arrays := self.blobs.read(image, place) if place else self._files.load(image):
+        if arrays := (place and self.blobs.read(image, place)) or self._files.load(image):
             return arrays
         _remembered.cache_clear()  # another job may have built it anew
         place = (_remembered(self._manifest(shard)).get(image) if shard else None) or self._find([image]).get(image)
@@ -83,8 +83,7 @@ class FeatureStore:
             if written is None or ((local or in_doubt) and not self._is_sound(shard, in_doubt)):
                 left.append(shard)
         if left and local and storage.exists(self.folder):  # other shards may have had the same images
-            with suppress(OSError):
-                left = self.cover(left)
+            left = self.cover(left)
         return self._files.uncovered(left) if left else set()
 
     def _is_sound(self, shard: Shard, renew: bool) -> bool:
@@ -93,13 +92,13 @@ class FeatureStore:
         places, known = {key: Place(*place) for key, place in manifest["images"].items()}, manifest["stamps"]
         now = self._stamps(places)
         changed = {key: place for key, place in places.items() if now[place.blob] != known[place.blob]}
-        for blob in {place.blob for key, place in changed.items() if not self.blobs.read(key, place)}:
-            storage.delete(self.blobs.index(blob))
-        if not places or not all(size for size, _ in storage.stamps([*map(self.blobs.index, now)])):
+        for blob in (damaged := {place.blob for key, place in changed.items() if not self.blobs.read(key, place)}):
+            with suppress(OSError):
+                storage.delete(self.blobs.index(blob))
+        if damaged or not places or not all(size for size, _ in storage.stamps([*map(self.blobs.index, now)])):
             return False
         if changed or renew:
-            with suppress(OSError):  # a cache that is only read still serves
-                self._write_manifest(shard, places)
+            self._write_manifest(shard, places)
         return True
 
     def _stamps(self, places: Mapping[str, Place]) -> dict[str, Any]:
@@ -107,7 +106,8 @@ class FeatureStore:
         return dict(zip(blobs, storage.stamps([*map(self.blobs.file, blobs)]), strict=True))
 
     def _write_manifest(self, shard: Shard, places: Mapping[str, Place]) -> None:
-        checksums.write_json(self._manifest(shard), {"images": places, "stamps": self._stamps(places)})
+        with suppress(OSError):  # a cache that is only read still serves
+            checksums.write_json(self._manifest(shard), {"images": places, "stamps": self._stamps(places)})
 
     def cover(self, shards: Sequence[Shard]) -> list[Shard]:
         """Write the manifests of those whose images are all in blobs, and return the others."""
@@ -124,12 +124,19 @@ class FeatureStore:
         self.cover([shard])
 
     def lacking(self, shards: Sequence[Shard]) -> list[tuple[str, list[str]]]:
-        """Each shard's URI with the images to encode from it, none twice. Any that version 1 has are copied instead."""
+        """Each shard's URI with the images to encode from it, none twice.
+
+        Those that version 1 has are left there if they are all of a shard's, and are otherwise copied.
+        """
         images = _images_of(shards)
+        earlier = self._files.present([key for keys in images for key in keys])
+        for at, shard in enumerate(shards if earlier and not storage.is_local(self.folder) else ()):
+            if earlier.issuperset(images[at]):  # on a disk, `uncovered` has looked, and found one damaged
+                self._files.mark_covered(shard, images[at])
+                images[at] = []
         wanted = {key for keys in images for key in keys}
         wanted -= self._find(wanted).keys()
-        if storage.exists(self._files.folder):
-            wanted -= self._copy_files(list(dict.fromkeys(key for keys in images for key in keys if key in wanted)))
+        wanted -= self._copy_files(sorted(wanted & earlier))
         parts = []
         for shard, keys in zip(shards, images, strict=True):
             parts.append((shard.uri, [key for key in keys if key in wanted]))

@@ -24,7 +24,7 @@ class Resident:
         self._base: Any = None
 
     def keep_for(self, model_key: str) -> None:
-        """Call it before each run. Until the first call, nothing is kept."""
+        """Call it before each run. With an empty key, as at first, nothing is kept."""
         if model_key != self._wanted:
             self.release()
         self._wanted = model_key

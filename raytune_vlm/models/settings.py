@@ -84,7 +84,7 @@ class FastSettings(Settings):
     features: bool | Literal["auto"] = "auto"
     """Encode each distinct image once and keep the result. `auto` skips it where images are seen only once."""
     lower_layers: bool | Literal["auto"] = "auto"
-    """Keep what frozen lower layers make of a sample. `auto` does if samples repeat, on a CPU with a local cache."""
+    """Keep what frozen lower layers make of a sample. `auto`: if samples repeat, in fp32 on a CPU, on a disk."""
     shared_prefix: bool = True
     """Compute once what the samples of a step begin with in common."""
     packing: bool = True

@@ -18,6 +18,7 @@ from raytune_vlm.lm.tokens import Tokeniser
 from raytune_vlm.models.adapters import with_room_for
 from raytune_vlm.models.experts import balance_coefficient
 from raytune_vlm.models.families import token_count
+from raytune_vlm.models.families.base import text_config
 from raytune_vlm.models.files import ADAPTER_FILES, digest_files, earlier_weights
 from raytune_vlm.models.footprint import Footprint, count
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision
@@ -151,6 +152,10 @@ class LanguageTask(Task):
 
         return LanguageTaskModel(self.load(placement), self.save_extras, "balance" in self.terms)
 
+    def changes_the_model(self) -> bool:
+        """Whether a user's subclass loads or builds it, and so may do anything to its weights and layers."""
+        return not all(one.__module__.startswith("raytune_vlm.") for one in (self.load, self.build))
+
     def save_extras(self, folder: str) -> None:
         """Write what the task keeps beside the weights."""
 
@@ -215,7 +220,9 @@ class LanguageTask(Task):
 
     def why_lower_layers_vary(self) -> str | None:
         """Why frozen layers would not give the same for a sample again, or have to run all the same."""
-        config = self.files.config.get("text_config", self.files.config)
+        config = text_config(self.files.config)
+        if self.changes_the_model():
+            return "this task builds a model of its own"
         if self.model.parts.get("embeddings", "frozen" if self.lora.rank else "full") != "frozen":
             return "the embeddings train"
         if any(value for key, value in config.items() if key.endswith(("dropout", "pdrop", "jitter_noise"))):

@@ -1,7 +1,5 @@
 """The feature cache's blobs, on a disk and in a store, and beside the files of version 1."""
 
-import shutil
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -41,7 +39,8 @@ def build(store, shards):
     for key in lacking:
         writer.add({key: blobs.entry_of(key, encoded(key))})
     writer.flush()
-    assert store.cover(missing) == []
+    store.cover(missing)
+    assert not store.uncovered(shards)
     return lacking
 
 
@@ -87,13 +86,30 @@ def test_a_blob_without_its_index_counts_for_nothing_and_is_pruned(cache):
     assert raytune_vlm.cache(cache, max_size="0")["bytes"] == 0 and not storage.listing(store.folder, recursive=True)
 
 
-def test_features_of_version_1_are_copied_for_a_shard_that_has_new_images_too(tmp_path):
-    cache = str(shutil.copytree(ROOT / "tests/stored/9fc075d/cache", tmp_path / "cache"))
-    (earlier,) = tmp_path.glob("cache/features-v1/*")
-    old = sorted(file.stem for file in earlier.glob("*/*.safetensors"))
-    store, same, mixed = FeatureStore.of(cache, earlier.name), shard_of(cache, old), shard_of(cache, [old[0], KEYS[0]])
+def test_features_of_version_1_stay_where_they_are_unless_a_shard_has_new_images_too(cache):
+    storage.copy_folder(str(stored := ROOT / "tests/stored/9fc075d/cache/features-v1"), f"{cache}/features-v1")
+    (encoder,), old = storage.listing(str(stored)), sorted(file.stem for file in stored.glob("*/*/*.safetensors"))
+    store, same, mixed = FeatureStore.of(cache, encoder), shard_of(cache, old), shard_of(cache, [old[0], KEYS[0]])
     expected = store.get(old[0], same)
-    assert store.uncovered([same, mixed]) == {mixed.digest} and build(store, [same, mixed]) == KEYS[:1]
-    assert [key for key, _ in store.blobs.places()] == [old[0], KEYS[0]]
-    shutil.rmtree(earlier)
+    assert build(store, [same, mixed]) == KEYS[:1] and [key for key, _ in store.blobs.places()] == [old[0], KEYS[0]]
+    storage.write(f"{cache}/features-v1/{encoder}/{old[0][:2]}/{old[0]}.safetensors", b"x")
     np.testing.assert_equal(store.get(old[0], mixed), expected)
+    storage.write(f"{cache}/features-v1/{encoder}/{old[1][:2]}/{old[1]}.safetensors", b"x")
+    with pytest.raises(RunError, match=f"{old[1]}.safetensors is damaged"):
+        store.get(old[1], same)
+    assert build(store, [same]) == old[1:2]
+    for blob in storage.glob(f"{store.folder}/blobs/*.bin"):
+        storage.write(blob, b"x")
+    assert store.get(old[2], same)
+
+
+def test_blobs_without_a_manifest_serve_from_a_cache_that_is_only_read(tmp_path, monkeypatch):
+    store, shards = FeatureStore.of(str(tmp_path), "e"), [shard_of(str(tmp_path), KEYS[:2])]
+    store.blobs.write({key: blobs.entry_of(key, encoded(key)) for key in KEYS[:2]})
+
+    def refuse(uri, content):
+        raise PermissionError(uri)
+
+    monkeypatch.setattr(storage, "write", refuse)
+    assert not store.uncovered(shards)
+    read_all(store, shards)

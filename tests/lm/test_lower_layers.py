@@ -4,11 +4,18 @@ import pytest
 from pytest import approx
 
 import raytune_vlm
+from raytune_vlm.jobs.prepare import lower_layers
+from raytune_vlm.tasks.chat.task import ChatTask
 from raytune_vlm.training.loop import Signal
 from tests.harness import fit, make_loop, said, stop_at
 from tests.objectives.conftest import with_feedback
 
 FROZEN = "model.freeze_layers=2", "eval.generate=false"
+
+
+class OwnModel(ChatTask):
+    def build(self, placement):
+        return super().build(placement)
 
 
 def counted(recipe, *overrides, **hooks):
@@ -42,7 +49,7 @@ def own(recipe_for, tmp_path):
 )
 def test_the_cache_changes_no_result(own, kind, more):
     recipe, options = own(kind), (*FROZEN, *more.split())
-    plain, cold, warm = (fit(recipe, *options, f"fast.lower_layers={on}") for on in ("false", "auto", "auto"))
+    plain, cold, warm = (fit(recipe, *options, f"fast.lower_layers={on}") for on in ("false", "true", "true"))
     assert "2 frozen layer(s) is cached" in said(cold.events) and "frozen layer" not in said(plain.events)
     close = 3e-2 if "bf16" in more else 2e-5
     for run in (cold, warm):
@@ -87,9 +94,21 @@ def test_a_resumed_preference_run_ends_where_a_plain_one_does(own):
         ("train.epochs=1", "each sample is seen only once"),
         ("model.parts.embeddings=full", "the embeddings train"),
         ("model.parts.projector=full", "the projector part trains"),
+        ("train.precision=bf16", "outside fp32"),
+        (f"task={__name__}:OwnModel", "this task builds a model of its own"),
         ("scale.zero=3", "under ZeRO-3"),
     ],
 )
 def test_a_run_says_why_it_keeps_none(own, tmp_path, change, reason):
     make_loop(own("smolvlm"), *FROZEN, change, events=(events := []))
     assert f"2 frozen layer(s) is not cached: {reason}" in said(events)
+
+
+def test_room_on_the_disk_counts_what_is_cached_already(own, monkeypatch):
+    recipe = own("llama")
+    with monkeypatch.context() as full:
+        full.setattr(lower_layers, "free_bytes", lambda folder: 20_000)
+        assert "which the disk of data.cache lacks" in said(fit(recipe, *FROZEN).events)
+    fit(recipe, *FROZEN)
+    monkeypatch.setattr(lower_layers, "free_bytes", lambda folder: 20_000)
+    assert "is cached" in said(fit(recipe, *FROZEN).events)

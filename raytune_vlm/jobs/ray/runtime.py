@@ -63,7 +63,8 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 _FOR_ANY_WORKER = ("raytune_vlm.jobs.ray.worker", "ray.train.v2.api.data_parallel_trainer")
-_FOR_TRAINING = ("ray.train.torch", "raytune_vlm.training.loop", "raytune_vlm.lm.packed")
+_FOR_A_MODEL = ("raytune_vlm.training.evaluation", "raytune_vlm.lm.packed")
+_FOR_TRAINING = ("ray.train.torch", "raytune_vlm.training.loop")
 
 
 @contextmanager
@@ -162,13 +163,13 @@ class Runtime:
             signal.signal(signal.SIGTERM, handler if callable(handler) else lambda *_: sys.exit(1))
         self.started = True
 
-    def expect_training(self) -> None:
+    def expect_model(self, training: bool = False) -> None:
         """Have a private instance's workers import their libraries from now on, beside whatever the driver does.
 
-        Not where there is a GPU, since importing DeepSpeed starts CUDA, which does not survive a fork.
+        Not where there is a GPU, since importing them may start CUDA, which does not survive a fork.
         """
         if self.local and not _has_gpu_driver():
-            self._preload(*_FOR_TRAINING, DS_ACCELERATOR="cpu", **_unless_set(ALLOCATOR))
+            self._preload(*_FOR_TRAINING * training, *_FOR_A_MODEL, DS_ACCELERATOR="cpu", **_unless_set(ALLOCATOR))
 
     def _preload(self, *modules: str, **variables: str) -> None:
         address = os.path.join(self._scratch, "fork")

@@ -139,9 +139,11 @@ def _fit(spec: TrainingSpec, device: Any, stream: Any, mailbox: Any) -> dict[str
     import torch
 
     from raytune_vlm.models.resident import RESIDENT
+    from raytune_vlm.tasks.language import LanguageTask
     from raytune_vlm.training.loop import Signal
 
-    RESIDENT.keep_for(spec.task.model_key())
+    shares = isinstance(spec.task, LanguageTask) and not spec.task.changes_the_model()
+    RESIDENT.keep_for(spec.task.model_key() if shares else "")
     stopped, handled = mailbox.until_stopped.remote(), [None]
 
     def stopping() -> bool:

@@ -169,7 +169,7 @@ def run_in_folder(
     else:
         require_same_settings(recipe, sweep)
     with quiet() as (terminal, log), claims.claimed(recipe.data.cache, recipe.output, terminal), runtime:
-        runtime.expect_training()
+        runtime.expect_model(training=True)
         task = checked_task(recipe, runtime.device(), terminal, resuming=not overwrite)
         if sweep:
             check_trials(recipe, task, runtime.device())

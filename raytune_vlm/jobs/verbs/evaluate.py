@@ -73,6 +73,7 @@ def evaluate(
         claimed(recipe.data.cache, recipe.output, terminal),
         Runtime(recipe.scale) as runtime,
     ):
+        runtime.expect_model()
         if split == "live":
             return _live(recipe, checkpoint, output, runtime, terminal)
         task, splits = read_split(recipe, split, True, runtime, terminal)

@@ -72,6 +72,7 @@ def predict(
         claimed(recipe.data.cache, recipe.output, terminal),
         Runtime(recipe.scale) as runtime,
     ):
+        runtime.expect_model()
         if prompt is None:
             split = split or ("test" if recipe.data.test else "validation")
             task, splits = read_split(recipe, split, False, runtime, terminal)
@@ -125,6 +126,7 @@ def predict_input(
         claimed(recipe.data.cache, recipe.output, terminal),
         Runtime(recipe.scale) as runtime,
     ):
+        runtime.expect_model()
         task, like = recipe.make_task(), next(iter(recipe.data.train), None)
         task.objectives = [SFT]  # nothing is rewarded, so a user's reward need not be importable
         for note in task.check():

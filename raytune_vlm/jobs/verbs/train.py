@@ -40,7 +40,7 @@ def _train(recipe: Recipe, runtime: Runtime, task: Task, splits: Splits, termina
         result |= {"device": layout.device, "precision": layout.precision, "reading_seconds": splits.reading_seconds}
         visits = training_visits(plan, recipe, splits)
         splits, unencoded = features_for_run(recipe, task, splits, visits, runtime, terminal)
-        cache_lower_layers(recipe, task, splits, visits, layout, terminal)
+        cache_lower_layers(recipe, task, splits, visits, layout, terminal, unencoded)
         result["encoding_seconds"] = splits.encoding_seconds
         with stop_on_signals(terminal) as stop:
             spec = replace(training_spec(recipe, task, splits, layout), unencoded=unencoded)

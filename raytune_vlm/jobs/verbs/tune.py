@@ -65,7 +65,7 @@ class _Driver:
             splits.accept(sink)
         visits = training_visits(training_plan(recipe, task, splits), recipe, splits, settings.count)
         splits, unencoded = features_for_run(recipe, task, splits, visits, runtime, sink)
-        cache_lower_layers(recipe, task, splits, visits, layout := runtime.layout(recipe), sink)
+        cache_lower_layers(recipe, task, splits, visits, layout := runtime.layout(recipe), sink, unencoded)
         spec = training_spec(recipe, task, splits, layout)
         spec = replace(spec, sweep_metric=settings.metric, unencoded=unencoded)
         if self.runtime.runs > 1 and recipe.eval.before and not checksums.read_json(spec.untuned):

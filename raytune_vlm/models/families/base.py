@@ -44,7 +44,7 @@ class Family:
 
     def feature_width(self, config: Mapping[str, Any]) -> int:
         """Numbers kept for each image token."""
-        return text_config(config).get("hidden_size", 4096)
+        return text_width(config)
 
     def adapt(self, decoder: Any) -> None:
         """Ready the decoder for `decoder_inputs`."""
@@ -91,3 +91,8 @@ def token_count(grid: Sequence[int]) -> int:
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**config, **(config.get("text_config") or {})}
+
+
+def text_width(config: Mapping[str, Any]) -> int:
+    """LLaVA 1.5 leaves it at Llama's default."""
+    return text_config(config).get("hidden_size", 4096)

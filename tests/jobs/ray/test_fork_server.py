@@ -66,7 +66,7 @@ def test_a_private_instance_forks_its_workers_and_they_end_with_it():
         return "deepspeed" in sys.modules, blocked, guarded, os.environ["HOME"]
 
     with Runtime(ScaleSettings()) as runtime:
-        runtime.expect_training()
+        runtime.expect_model(training=True)
         runtime.start()
         usual, for_models = (ray.remote(about).options(runtime_env=one).remote() for one in ({}, model_environment()))
         assert ray.get(usual) == ray.get(for_models) == (True, True, True, os.environ["HOME"])
