@@ -23,6 +23,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY raytune_vlm raytune_vlm
 COPY pipelines pipelines
 # KubeRay starts Ray in a login shell, which sets PATH anew.
-RUN pip install --no-cache-dir -c constraints.txt '.[s3,json,pdf,video,graph,smiles,sql,lmdb,tensorboard,wandb,liger]' \
+RUN pip install --no-cache-dir -c constraints.txt \
+        '.[s3,json,pdf,video,graph,smiles,sql,lmdb,browser,tensorboard,wandb,liger]' \
     && echo 'export PATH=/opt/venv/bin:$PATH' > /etc/profile.d/venv.sh
 USER 1001

@@ -27,7 +27,7 @@ class _Section(SimpleNamespace):
 class BareSpec:
     """Takes the place of `ModelSpec` for a local model. Its answers are token ids, since its samples are."""
 
-    adapter, options = None, SimpleNamespace(json_schema=None)
+    adapter, cached_layers, options = None, None, SimpleNamespace(json_schema=None)
     tokeniser = SimpleNamespace(stop_ids=[0], text=lambda ids, **_: ids)
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
@@ -44,7 +44,9 @@ class BareSpec:
                 sections[section][name] = text
         self.model, self.lora, self.fast = (_Section(**values) for values in sections.values())
         config = json.loads((folder / "config.json").read_text())
-        self.files = SimpleNamespace(name=str(folder), config=config, folder=lambda weights: str(folder))
+        self.files = SimpleNamespace(
+            name=str(folder), config=config, weights_key="", folder=lambda weights: str(folder)
+        )
         self.family, self.why_not_packed = family_of(config), why_not_packable(config, 4096, remote_code=False)
 
     def activations(self, model: Any) -> Activations:

@@ -17,7 +17,6 @@ from raytune_vlm.data.batches import Batch
 from raytune_vlm.errors import UserError
 from raytune_vlm.lm.drafts import Draft
 from raytune_vlm.lm.generate import continue_pack
-from raytune_vlm.lm.lower_layers import LowerLayers
 from raytune_vlm.lm.model import LanguageModel, Prefill, answered_rows
 from raytune_vlm.models import attention, head, kernels, recurrence, whole_layer
 from raytune_vlm.models.decoding import Decoding
@@ -70,8 +69,11 @@ class PackedModel(LanguageModel):
             kernels.compile_layers(self.decoder)
         self._last_mlp = kernels.OnlyAtLabels(self.decoder.layers[-1].mlp)
         head.add_log_probs(self.net.lm_head)
-        frozen = spec.cached_layers
-        self._lower = LowerLayers(list(self.decoder.layers[: frozen.layers]), frozen.folder) if frozen else None
+        self._lower = None
+        if frozen := spec.cached_layers:
+            from raytune_vlm.lm.lower_layers import LowerLayers  # it needs pyarrow
+
+            self._lower = LowerLayers(list(self.decoder.layers[: frozen.layers]), frozen.folder)
 
     def prefill(self, batch: Batch, encode: bool = False, generating: bool = False) -> Prefill:
         made = super().prefill(batch, encode)

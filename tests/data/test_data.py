@@ -78,7 +78,7 @@ def test_jobs_that_build_one_cache_at_once_agree(own):
     ("overrides", "why"), [(["train.max_steps=1", "train.global_batch_size=2"], "seen only once"), ([], "GB")]
 )
 def test_features_are_skipped_saying_why(own, monkeypatch, overrides, why):
-    monkeypatch.setattr(features, "_free_bytes", lambda _: 10 if why == "GB" else 1e12)
+    monkeypatch.setattr(features, "free_bytes", lambda _: 10 if why == "GB" else 1e12)
     events = []
     ready = ready_for(own, *overrides, sink=events.append)
     cache_features(ready)

@@ -72,8 +72,8 @@ def predict(
         claimed(recipe.data.cache, recipe.output, terminal),
         Runtime(recipe.scale) as runtime,
     ):
-        runtime.expect_model()
         if prompt is None:
+            runtime.expect_model()
             split = split or ("test" if recipe.data.test else "validation")
             task, splits = read_split(recipe, split, False, runtime, terminal)
             if submission:  # first with blank answers, so that what is wrong with the records is said at once

@@ -59,5 +59,5 @@ class Preference(Supervised):
         if self.peers.any(bool(lacking)):
             with self.reference.in_place():
                 known.add(self._scored(step, lacking), self.peers)
-        for row in rows:
-            row["reference"] = known[row["key"]]
+        for row in rows:  # another run's value differs by rounding, which would count as a preference
+            row["reference"] = row["log_prob"] if untrained else known[row["key"]]
