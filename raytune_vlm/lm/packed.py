@@ -61,7 +61,7 @@ class PackedModel(LanguageModel):
         self._stock_attention = self.decoder.config._attn_implementation
         if fast.fused_layers and not placement.sharded and not fast.compile:
             kernels.fuse_decoder(self.decoder)
-            if placement.device.type == "cpu" and placement.precision == "fp32":
+            if placement.device.type == "cpu" and placement.precision == "fp32" and not placement.checkpointing:
                 whole_layer.fuse_layers(self.decoder)
         if fast.liger:
             kernels.use_liger(self.decoder)

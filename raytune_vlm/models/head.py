@@ -11,11 +11,17 @@ from raytune_vlm.models.tensors import is_thin, thin_linear
 _CHUNK_LOGITS = 1 << 25
 
 
+def _log_softmax(logits: torch.Tensor) -> torch.Tensor:
+    """In fp32; and on a CPU in place, since new memory of this size takes longer to get than to fill."""
+    in_place = logits.is_cpu and logits.dtype == torch.float32
+    return torch.log_softmax(logits, -1, out=logits) if in_place else F.log_softmax(logits, -1, dtype=torch.float32)
+
+
 def _chunks(hidden: Any, weight: Any, targets: Any, sloped: bool) -> Iterator[tuple[slice, Any, Any]]:
     """Rows, their targets' log-probabilities, and minus the derivative of those by the [rows, vocabulary] logits."""
     size = max(_CHUNK_LOGITS // len(weight), 256)
     for rows in (slice(start, start + size) for start in range(0, len(hidden) or 1, size)):
-        labels, log_p = targets[rows, None], F.log_softmax(hidden[rows] @ weight.T, -1, dtype=torch.float32)
+        labels, log_p = targets[rows, None], _log_softmax(hidden[rows] @ weight.T)
         picked = log_p.gather(1, labels)
         yield rows, picked[:, 0], log_p.exp_().scatter_(1, labels, picked.expm1()).to(hidden.dtype) if sloped else None
 

@@ -154,7 +154,10 @@ def _forward(layer: Any, stock: Any, hidden: Tensor, **options: Any) -> Tensor:
 
 
 def fuse_layers(decoder: Any) -> None:
-    """Other layers stay as they are. So does a pass through one that trains in full, is quantised or has dropout."""
+    """Not for gradient checkpointing, which is in the `forward` that this replaces.
+
+    Other layers stay as they are. So does a pass through one that trains in full, is quantised or has dropout.
+    """
     config = decoder.config
     for layer in decoder.layers:
         if type(layer).__name__ in _LAYERS and config.hidden_act == "silu" and not config.attention_dropout:
