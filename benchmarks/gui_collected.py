@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from benchmarks.gui_clicks import best_constant
 from benchmarks.measure import run, run_verb
 from raytune_vlm import load_recipe
 from raytune_vlm.recipe import Recipe
+from raytune_vlm.tasks.gui.geometry import Place, centre, inside
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
 COMMAND = [sys.executable, "-m", "raytune_vlm"]
@@ -55,3 +57,8 @@ def lines_of(file: Path) -> list[dict[str, Any]]:
 
 def constant_click(lines: list[dict[str, Any]]) -> float:
     return best_constant([line["box"] for line in lines if "box" in line])
+
+
+def likeliest_point(boxes: Sequence[Place]) -> Place:
+    """The centre of one of them that lies in the most; without any, the screen's."""
+    return max(map(centre, boxes), key=lambda at: sum(inside(at, box) for box in boxes), default=[0.5, 0.5])

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gui_collected import collected, evaluated, lines_of, parser_for, shipped, trained
+from benchmarks.gui_collected import collected, evaluated, likeliest_point, lines_of, parser_for, shipped, trained
 from benchmarks.measure import report
 from raytune_vlm.tasks.episodes import Arena, Line, Player
-from raytune_vlm.tasks.gui.geometry import Frame, centre, inside
+from raytune_vlm.tasks.gui.geometry import Frame
 from raytune_vlm.tasks.gui.live.miniwob import SIZE
 
 TEST_SEED = 2_000_000  # training has those from 0, and validation those from a million
@@ -17,8 +17,7 @@ def constant_episodes(arena: Arena, steps: Path, frame: Frame) -> list[Line]:
     records = lines_of(steps)
     longer = {(one["site"], one["page"]) for one in records if one["step_history"]}
     boxes = [one["action_meta"] for one in records if (one["site"], one["page"]) not in longer]
-    point = max(map(centre, boxes), key=lambda at: sum(inside(at, box) for box in boxes), default=[0.5, 0.5])
-    answer = repr({"action": "CLICK", "value": None, "position": frame.write(point)})
+    answer = repr({"action": "CLICK", "value": None, "position": frame.write(likeliest_point(boxes))})
     with Player(arena, range(arena.count)) as player:
         while player.asked:
             player.answer([answer] * len(player.asked))

@@ -4,7 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gui_collected import collected, constant_click, evaluated, lines_of, parser_for, shipped, trained
+from benchmarks.gui_collected import (
+    collected,
+    constant_click,
+    evaluated,
+    likeliest_point,
+    lines_of,
+    parser_for,
+    shipped,
+    trained,
+)
 from benchmarks.measure import report
 from raytune_vlm.tasks.gui.scores import score
 
@@ -19,13 +28,8 @@ def usual_place(training: list[dict[str, Any]], lines: list[dict[str, Any]]) -> 
     boxes: dict[str, list[list[float]]] = {}
     for element in (element for record in training for element in record["element"]):
         boxes.setdefault(element["instruction"], []).append(element["bbox"])
-
-    def guess(own: list[list[float]]) -> str:
-        points = [[(left + right) / 2, (top + bottom) / 2] for left, top, right, bottom in own]
-        best = max(points, key=lambda at: sum(box[0] <= at[0] <= box[2] and box[1] <= at[1] <= box[3] for box in own))
-        return str([round(share, 3) for share in best])
-
-    guesses = {name: guess(boxes[name]) for name in {line["query"] for line in lines} & boxes.keys()}
+    asked = {line["query"] for line in lines} & boxes.keys()
+    guesses = {name: str([round(share, 3) for share in likeliest_point(boxes[name])]) for name in asked}
     relative = {"coordinates": "relative", "span": [1, 1]}
     return score([line | relative | {"prediction": guesses.get(line["query"], "")} for line in lines])["click_accuracy"]
 

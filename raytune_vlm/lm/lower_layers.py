@@ -35,7 +35,7 @@ class LowerLayers:
         self._writer, self._places = BlobWriter(Blobs(folder)), dict[str, Place]()
         self._listed, self._looked = set[str](), -float("inf")
         self._known: np.ndarray | None = None  # [places, width], for the batch that is running
-        self._wanted: list[tuple[str, np.ndarray]] = []
+        self._wanted: dict[str, np.ndarray] = {}  # the places of each of its segments that the cache lacks
         for layer in layers:
             layer.forward = functools.partial(self._forward, layer.forward, layer is layers[-1])
 
@@ -43,17 +43,17 @@ class LowerLayers:
     def cached(self, batch: Batch, paths: Sequence[np.ndarray]) -> Iterator[None]:
         """Around the decoder's pass."""
         segments = list(_segments(batch, paths))
-        found = {key: self._read(key) for key in dict(segments)}
-        self._wanted = [(key, places) for key, places in segments if not found[key]]
-        states = {key: arrays["states"] for key, arrays in found.items() if arrays}
-        for key, places in () if self._wanted else segments:
-            if self._known is None:
-                self._known = np.zeros((batch.arrays["ids"].size, states[key].shape[1]), states[key].dtype)
-            self._known[places] = states[key]
+        states = {key: arrays["states"] for key in dict(segments) if (arrays := self._read(key))}
+        self._wanted = {key: places for key, places in segments if key not in states}
+        if not self._wanted:
+            first = states[segments[0][0]]
+            self._known = np.zeros((batch.arrays["ids"].size, first.shape[1]), first.dtype)
+            for key, places in segments:
+                self._known[places] = states[key]
         try:
             yield
         finally:
-            self._known, self._wanted = None, []
+            self._known, self._wanted = None, {}
 
     def _read(self, key: str) -> Arrays | None:
         if entry := self._writer.pending.get(key):
@@ -73,7 +73,7 @@ class LowerLayers:
         output = forward(hidden, *more, **options)
         if top and self._wanted:
             rows = cached_form(output.flatten(0, 1))
-            entries = {key: entry_of(key, {"states": rows[places]}) for key, places in dict(self._wanted).items()}
+            entries = {key: entry_of(key, {"states": rows[places]}) for key, places in self._wanted.items()}
             with suppress(OSError):
                 self._note(self._writer.add(entries))
         return output

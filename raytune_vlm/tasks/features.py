@@ -30,9 +30,6 @@ class FeatureWriter:
         features = self.encode(list(pixels.values())) if pixels else ()
         return {key: entry_of(key, arrays) for key, arrays in zip(pixels, features, strict=True)}
 
-    def write(self, pixels: Mapping[str, Arrays]) -> None:
-        self.store.blobs.write(self.entries(pixels))
-
     def write_shard(self, shard: Shard, batch_size: int = 4) -> None:
         """In this process, without Ray."""
         images, writer = ShardImages(shard.uri), BlobWriter(self.store.blobs)

@@ -17,8 +17,7 @@ from raytune_vlm.lm.spec import ModelSpec
 from raytune_vlm.lm.tokens import Tokeniser
 from raytune_vlm.models.adapters import with_room_for
 from raytune_vlm.models.experts import balance_coefficient
-from raytune_vlm.models.families import token_count
-from raytune_vlm.models.families.base import text_config
+from raytune_vlm.models.families import text_config, token_count
 from raytune_vlm.models.files import ADAPTER_FILES, digest_files, earlier_weights
 from raytune_vlm.models.footprint import Footprint, count
 from raytune_vlm.models.settings import FastSettings, LoraSettings, ModelSettings, Precision

@@ -69,6 +69,6 @@ class Agent:
             actions = self._actions(answer := (yield sample), sample)
             turns.append(Turn(screenshot, answer, [part for one in actions for part in clicks_and_keys(one) or ()]))
             history.append(Past(screenshot, actions))
-            if outcome := next(filter(None, map(wob.act, turns[-1].actions)), None) if actions else "unusable answer":
+            if outcome := wob.act_all(turns[-1].actions) if actions else "unusable answer":
                 return Played(instruction, turns, outcome)
         return Played(instruction, turns, "out of steps")

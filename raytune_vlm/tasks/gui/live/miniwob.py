@@ -87,6 +87,10 @@ class Wob:
         time.sleep(self._wait)
         return self.outcome()
 
+    def act_all(self, actions: Sequence[Action]) -> str | None:
+        """In turn, until one ends the episode."""
+        return next(filter(None, map(self.act, actions)), None)
+
     def outcome(self) -> str | None:
         from miniwob.reward import get_binary_reward
 

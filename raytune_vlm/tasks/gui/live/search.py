@@ -63,7 +63,7 @@ def search(wob: Wob, task: str, seed: int, steps: int, attempts: int) -> list[Ac
                 heapq.heappush(plans, (departures + 1, len(taken), (*taken, other)))
             taken.append(pick)
             done += fitting[pick]
-            outcome = next(filter(None, map(wob.act, fitting[pick])), None)
+            outcome = wob.act_all(fitting[pick])
         if outcome == "success":
             return done
     return None
@@ -81,7 +81,7 @@ def shortened(wob: Wob, task: str, seed: int, actions: list[Action]) -> list[Act
 
     def succeeds(fewer: list[Action]) -> bool:
         wob.begin(task, seed)
-        return next(filter(None, map(wob.act, fewer)), None) == "success"
+        return wob.act_all(fewer) == "success"
 
     while fewer := next(filter(succeeds, _without_some(actions)), None):
         actions = fewer
