@@ -59,6 +59,12 @@ def constant_click(lines: list[dict[str, Any]]) -> float:
     return best_constant([line["box"] for line in lines if "box" in line])
 
 
+def newly_named(training: list[dict[str, Any]], lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The predictions for names that no training element has, which the model can only find by looking."""
+    known = {element["instruction"] for record in training for element in record["element"]}
+    return [line for line in lines if line["query"] not in known]
+
+
 def likeliest_point(boxes: Sequence[Place]) -> Place:
     """The centre of one of them that lies in the most; without any, the screen's."""
     return max(map(centre, boxes), key=lambda at: sum(inside(at, box) for box in boxes), default=[0.5, 0.5])

@@ -10,6 +10,7 @@ from benchmarks.gui_collected import (
     evaluated,
     likeliest_point,
     lines_of,
+    newly_named,
     parser_for,
     shipped,
     trained,
@@ -39,7 +40,7 @@ def main() -> None:
     parser.add_argument("--html", action="append", required=True, help="a site to train on; may be repeated")
     parser.add_argument("--unseen", action="append", required=True, help="a site to test on; may be repeated")
     parser.add_argument("--screenagent", type=Path, help="a folder of ScreenAgent's tasks")
-    parser.add_argument("--pages", type=int, default=100, help="of each site")
+    parser.add_argument("--pages", type=int, default=80, help="of each site")
     parser.add_argument("--screens", type=int, default=2, help="of each page")
     parser.add_argument("--viewport", default="384x288")
     parser.add_argument("--workers", type=int, default=2, help="that collect")
@@ -49,11 +50,12 @@ def main() -> None:
     options += [f"--{key}={getattr(arguments, key)}" for key in ("pages", "screens", "viewport", "workers")]
     report("collected", collected(folder / "data/pages", *options, "--zoom=1.5")["counts"])
     result = trained(shipped("gui-pages", folder, *arguments.overrides), run)
-    report("training", {key: result[key] for key in ("records", "steps", "best_step", "seconds")})
+    report("training", {key: result[key] for key in ("records", "steps", "seconds")})
     held_out, untuned = lines_of(run / "predictions.jsonl"), run.with_suffix(".yaml")
-    compare("held-out pages", lines_of(run / "untuned_predictions.jsonl"), held_out)
+    compare("held-out pages", before := lines_of(run / "untuned_predictions.jsonl"), held_out)
     training = lines_of(folder / "data/pages/metadata/elements-train.jsonl")
     report("held-out pages, by name alone", {"click_accuracy": usual_place(training, held_out)})
+    compare("held-out pages, new names", newly_named(training, before), newly_named(training, held_out))
     compare(
         "unseen sites", evaluated(untuned, run / "untuned-test.jsonl", "test"), lines_of(run / "test_predictions.jsonl")
     )

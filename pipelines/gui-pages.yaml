@@ -13,5 +13,5 @@ data:
 gui:
   image_position: first # so all of a screenshot's elements share its tokens
   prompts: {locate: ["Click: "], point: ""} # a tuned model needs no more, and each token is paid for in every sample
-train: {epochs: 4, global_batch_size: 24, group_size: 8, lr: 7e-4, warmup_steps: 20, best_metric: click_accuracy}
-eval: {max_new_tokens: 14, every_epochs: 2}
+train: {epochs: 3, global_batch_size: 24, group_size: 8, lr: 7e-4, warmup_steps: 20}
+eval: {max_new_tokens: 14}
