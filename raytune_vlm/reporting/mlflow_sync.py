@@ -40,6 +40,22 @@ def mlflow_key(name: str) -> str:
     return name if clean == name and len(name) <= _KEY_LENGTH else f"{clean[: _KEY_LENGTH - 7]}-{fingerprint(name)[:6]}"
 
 
+def _sqlite_file(uri: str) -> str | None:
+    from sqlalchemy import make_url
+
+    name = make_url(uri).database if uri.startswith("sqlite") else None
+    return os.path.abspath(name) if name and name != ":memory:" and not name.startswith("file:") else None
+
+
+def _create_database(file: str) -> None:
+    """MLflow makes its tables over several seconds, and can never open a file whose maker was killed meanwhile."""
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory() as scratch:
+        MlflowClient(uri := f"sqlite:///{scratch}/mlflow.db", uri)
+        storage.copy(os.path.join(scratch, "mlflow.db"), file)
+
+
 class MlflowSync:
     name = "MLflow"
 
@@ -68,10 +84,13 @@ class MlflowSync:
         from filelock import FileLock
         from mlflow import MlflowClient
 
-        os.makedirs(self._home, exist_ok=True)
+        database = _sqlite_file(self.uri)
+        os.makedirs(beside := os.path.dirname(database) if database else self._home, exist_ok=True)
         self.expect(0)
-        lock = nullcontext() if self.uri.startswith("http") else FileLock(os.path.join(self._home, ".mlflow.lock"))
+        lock = nullcontext() if self.uri.startswith("http") else FileLock(os.path.join(beside, ".mlflow.lock"))
         with lock:  # two new runs must not both create the tables
+            if database and not os.path.exists(database):
+                _create_database(database)
             client = MlflowClient(self.uri, self.uri)
             for number in itertools.count(1):  # a deleted experiment keeps its name, and is not ours to restore
                 name = self.settings.experiment + f"-{number}" * (number > 1)

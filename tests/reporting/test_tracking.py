@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import mlflow
 import pytest
+import sqlalchemy
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -34,6 +35,25 @@ def test_a_database_in_the_output_holds_the_whole_run(recipe):
     client = mlflow.MlflowClient(f"sqlite:///{state['uri']}")
     assert client.get_run(state["run_id"]).info.status == "FINISHED"
     assert [point.value for point in client.get_metric_history(state["run_id"], "loss")] == run.curve()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_driver_that_dies_while_the_tables_are_made_leaves_no_half_database(recipe, tmp_path, monkeypatch, named):
+    def die(connection, cursor, statement, *_):
+        if "CREATE TABLE datasets" in statement:  # made, but its migration is not yet recorded
+            raise SystemExit
+
+    if named:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/other/runs.db")
+    run = fit(recipe)
+    sqlalchemy.event.listen(sqlalchemy.Engine, "after_cursor_execute", die)
+    try:
+        assert deliver(run)["run_id"] is None
+    finally:
+        sqlalchemy.event.remove(sqlalchemy.Engine, "after_cursor_execute", die)
+    assert not list(tmp_path.rglob("*.db"))
+    state = deliver(run)
+    assert mlflow.MlflowClient(state["uri"]).get_run(state["run_id"]).info.status == "FINISHED"
 
 
 class Broken(http.server.BaseHTTPRequestHandler):
