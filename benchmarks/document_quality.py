@@ -1,98 +1,118 @@
-"""ANLS on SROIE receipts, a quarter of them held out: Cream, Cream with a language model, and SmolVLM with OCR."""
+"""ANLS on SROIE's receipts: Cream with and without its OCR, Cream into a language model, and SmolVLM with OCR.
+
+Of every twelve receipts, by name, two are the test split and one the validation split. Last weights are scored.
+"""
 
 import argparse
+import json
+import shutil
 import statistics
-import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-import raytune_vlm
-from benchmarks.measure import describe_machine, report, run_verb, steps_of, worker_memory
-from benchmarks.workloads import SHARED, SMOLLM, SMOLVLM
-from raytune_vlm.data.shards import read_rows
-from tests.harness import ready_for
+from benchmarks.measure import describe_machine, evaluated, report, run_verb, steps_of
+from benchmarks.workloads import SMOLLM, SMOLVLM
+from raytune_vlm.tasks.text_scores import score
 
-_CREAM = {
-    "name": "facebook/bart-base",
-    "vision": "facebook/dinov2-small",
-    "max_patches": 128,
-    "parts": {"vision": "frozen", "embeddings": "frozen"},
-}
+Lines = list[dict[str, Any]]
+_SPLITS = {0: "test", 6: "test", 3: "validation"}
 _BARE = {"bare_questions": 1.0}  # the four questions are always worded alike
 RUNS: dict[str, dict[str, Any]] = {
     "cream": {
-        "model": _CREAM,
-        "document": _BARE | {"contrastive": 0.1},
-        "train": {"epochs": 16, "lr": 1e-4},
-    },
-    "cream-pixels": {
-        "model": _CREAM,
-        "document": _BARE | {"inputs": "pixels"},
-        "train": {"epochs": 16, "lr": 1e-4},
+        "model": {
+            "name": "facebook/bart-base",
+            "vision": "facebook/dinov2-small",
+            "max_patches": 128,
+            "parts": {"vision": "frozen", "embeddings": "frozen"},
+        },
+        "document": _BARE | {"contrastive": 0.1, "word_dropout": [0, 0.33, 1]},
+        "train": {"epochs": 3, "lr": 1e-4, "global_batch_size": 16},
     },
     "cream-llm": {
-        "model": _CREAM | {"llm": SMOLLM, "queries": 16},
+        "model": {
+            "llm": SMOLLM,
+            "queries": 16,
+            "parts": dict.fromkeys(("vision", "aux_embeddings", "aux_layers"), "frozen"),
+        },
+        "lora": {"rank": 16, "alpha": 32},
         "document": _BARE | {"repetition_penalty": 1.0},  # amounts and dates repeat their digits
-        "train": {"epochs": 8, "lr": 2e-4},
+        "train": {"epochs": 2, "lr": 3e-4, "global_batch_size": 16},
     },
     "vlm": {
         "model": {"name": SMOLVLM, "processor": {"do_image_splitting": False}},
-        "train": {"epochs": 4, "lr": 5e-4},
+        "train": {"epochs": 1, "lr": 5e-4, "global_batch_size": 16},
     },
 }
 
 
-def recipe_of(name: str, cache: Path) -> dict[str, Any]:
-    source = {"path": str(SHARED / "document/sroie"), "format": "sroie"}
-    return RUNS[name] | {
+def write_splits(sroie: Path, folder: Path) -> None:
+    for at, image in enumerate(sorted((sroie / "img").iterdir())):
+        for file in sroie.glob(f"*/{image.stem}.*"):
+            (into := folder / _SPLITS.get(at % 12, "train") / file.parent.name).mkdir(parents=True, exist_ok=True)
+            if not (into / file.name).exists():
+                shutil.copy2(file, into)
+
+
+def answers_in(folder: Path) -> Lines:
+    receipts = (json.loads(file.read_text()) for file in sorted(folder.glob("key/*")))
+    pairs = ((key, text.strip()) for receipt in receipts for key, text in receipt.items())
+    return [{"prompt": f"What is the {key}?", "target": text} for key, text in pairs if text]
+
+
+def recipe_of(name: str, folder: Path) -> dict[str, Any]:
+    run = RUNS[name]
+    return run | {
         "task": "document",
-        "data": {"train": [source], "validation_share": 0.25, "split_method": "rank", "cache": str(cache)},
-        "train": RUNS[name]["train"] | {"global_batch_size": 8, "warmup_ratio": 0.05, "checkpoint_every": 10_000},
-        "eval": {"every": 10_000, "max_new_tokens": 64},  # only the last step is scored, so nothing is chosen by it
+        "model": {"name": str(folder / "cream/model")} | run["model"],
+        "data": {"train": [source_of(folder, "train")], "cache": str(folder / "cache")},
+        "train": run["train"] | {"warmup_ratio": 0.05},
+        "eval": {"max_new_tokens": 64},
     }
 
 
-def most_common(cache: Path) -> dict[str, Any]:
-    """Answers each question as the training receipts most often do."""
-    ready = ready_for(recipe_of("vlm", cache))
-    train, held = (
-        [row for shard in ready.sets[split][0].shards for row in read_rows(shard.uri).take(shard.rows()).to_pylist()]
-        for split in ("train", "validation")
-    )
-    answers: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in train:
-        answers[row["prompt"]][row["references"][0]] += 1
-    guesses = [
-        {"prediction": answers[row["prompt"]].most_common(1)[0][0], "place": [0], **ready.task.reference(row)}
-        for row in held
-    ]
-    known = sum(row["references"][0] in answers[row["prompt"]] for row in held)  # shops recur among the receipts
-    return {"train": len(train), "held_out": len(held), "answers_seen_in_training": known, **ready.task.score(guesses)}
+def source_of(folder: Path, split: str) -> dict[str, str]:
+    return {"path": str(folder / "data"), "split": split, "format": "sroie"}
 
 
-def measure(name: str, folder: Path, overrides: list[str]) -> dict[str, Any]:
-    measured, result = run_verb("train", recipe_of(name, folder / f"{name}-cache"), folder / name, *overrides)
-    steps = steps_of(folder / name)
-    figures = {stage: result[stage] for stage in ("before", "after")}
-    if name == "cream":
-        figures["after_without_ocr"] = raytune_vlm.evaluate(folder / name, ["document.inputs=pixels"])
-    pace = {"steps": len(steps), "seconds_a_step": statistics.median(step["seconds"] for step in steps)}
-    cost = {"minutes": measured.seconds / 60, "peak_gb": measured.peak_gb}
-    return figures | pace | cost | worker_memory(folder / f"{name}.yaml", measured, *overrides)
+def figures(lines: Lines, known: dict[str, Counter[str]]) -> dict[str, Any]:
+    """Shops recur among the receipts, so only an answer that training never had must have been read."""
+    groups: dict[str, Lines] = defaultdict(list)
+    for line in lines:
+        groups[line["prompt"].split()[-1].rstrip("?")].append(line)
+        groups["seen_answers" if line["target"] in known[line["prompt"]] else "new_answers"].append(line)
+    whole, parts = score(lines), {name: score(some)["anls"] for name, some in sorted(groups.items())}
+    counts = {"questions": len(lines), "new_answers": len(groups["new_answers"])}
+    return {**counts, "anls": whole["anls"], "exact_match": whole["exact_match"], "anls_of": parts}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="recipe keys to change, such as train.max_steps=5")
-    parser.add_argument("--runs", nargs="+", choices=["common", *RUNS], default=["common", *RUNS])
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the runs; default: a temporary one")
-    arguments = parser.parse_args()
+    parser.add_argument("sroie", type=Path, help="the folder that holds img/, box/ and key/")
+    parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="keeps the splits, cache and runs")
+    parser.add_argument("overrides", nargs="*", help="recipe keys to change")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="cream-llm needs cream")
+    parser.add_argument("--suffix", default="", help="of the runs' names, to try other keys")
+    parser.add_argument("--validation", action="store_true", help="score that split; for choosing settings")
+    arguments = parser.parse_intermixed_args()
+    folder, split = arguments.folder, "validation" if arguments.validation else "test"
     describe_machine()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (arguments.keep or Path(scratch)).absolute()
-        for name in arguments.runs:
-            report(name, measure(name, folder, arguments.overrides) if name in RUNS else most_common(folder / "cache"))
+    write_splits(arguments.sroie, folder / "data")
+    known: dict[str, Counter[str]] = defaultdict(Counter)
+    for line in answers_in(folder / "data/train"):
+        known[line["prompt"]][line["target"]] += 1
+    asked = answers_in(folder / "data" / split)
+    guesses = [line | {"prediction": known[line["prompt"]].most_common(1)[0][0]} for line in asked]
+    report(f"commonest answer, {split}", figures(guesses, known))
+    for name in arguments.runs:
+        run = folder / f"{name}{arguments.suffix}"
+        _, result = run_verb("train", recipe_of(name, folder), run, *arguments.overrides)
+        last = statistics.fmean(step["loss"] for step in steps_of(run)[-20:])
+        report(run.name, {"records": result["records"], "seconds": result["seconds"], "last_loss": last})
+        for share in (0, 0.33, 1) if name == "cream" else (0,):
+            changes = f"data.{split}={json.dumps([source_of(folder, split)])}", f"document.dropped_words={share}"
+            lines = evaluated(run, run / f"{split}-{share}.jsonl", split, *changes)
+            report(f"{run.name}, {split}, {share:.0%} of the words dropped", figures(lines, known))
 
 
 if __name__ == "__main__":

@@ -2,19 +2,17 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gui_clicks import best_constant
-from benchmarks.measure import run, run_verb
+from benchmarks.measure import COMMAND, run, run_verb
 from raytune_vlm import load_recipe
 from raytune_vlm.recipe import Recipe
 from raytune_vlm.tasks.gui.geometry import Place, centre, inside
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
-COMMAND = [sys.executable, "-m", "raytune_vlm"]
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -42,17 +40,6 @@ def shipped(name: str, folder: Path, *overrides: str) -> Recipe:
 def trained(recipe: Recipe, folder: Path) -> dict[str, Any]:
     """result.json. Beside the folder is its recipe, which `evaluate` takes for the untuned model."""
     return run_verb("train", recipe.to_dict(), folder)[1]
-
-
-def evaluated(model: Path, output: Path, split: str, *overrides: str) -> list[dict[str, Any]]:
-    """The lines of its predictions or episodes, which are kept for the next call."""
-    if not output.exists():
-        run([*COMMAND, "evaluate", model, *overrides, "--split", split, "--output", output])
-    return lines_of(output)
-
-
-def lines_of(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def constant_click(lines: list[dict[str, Any]]) -> float:

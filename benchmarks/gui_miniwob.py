@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gui_collected import collected, evaluated, likeliest_point, lines_of, parser_for, shipped, trained
-from benchmarks.measure import report
+from benchmarks.gui_collected import collected, likeliest_point, parser_for, shipped, trained
+from benchmarks.measure import evaluated, lines_of, report
 from raytune_vlm.tasks.episodes import Arena, Line, Player
 from raytune_vlm.tasks.gui.geometry import Frame
 from raytune_vlm.tasks.gui.live.miniwob import SIZE

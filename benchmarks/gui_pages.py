@@ -7,15 +7,13 @@ from typing import Any
 from benchmarks.gui_collected import (
     collected,
     constant_click,
-    evaluated,
     likeliest_point,
-    lines_of,
     newly_named,
     parser_for,
     shipped,
     trained,
 )
-from benchmarks.measure import report
+from benchmarks.measure import evaluated, lines_of, report
 from raytune_vlm.tasks.gui.scores import score
 
 

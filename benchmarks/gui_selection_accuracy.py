@@ -1,15 +1,14 @@
 """What UI-guided token selection does to click accuracy, when it drops a third of the screenshots' tokens.
 
-It trains pipelines/gui-pages.yaml with and without selection on the elements that `collect` wrote into a folder.
+It takes the folder of `gui_pages`, and sets that run beside one that is trained with selection.
 """
 
-from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 
-from benchmarks.gui_collected import constant_click, evaluated, lines_of, parser_for, shipped, trained
-from benchmarks.measure import report, steps_of
+from benchmarks.gui_collected import constant_click, newly_named, parser_for, shipped, trained
+from benchmarks.measure import evaluated, lines_of, report, steps_of
 from raytune_vlm.lm.tokens import Tokeniser
 from raytune_vlm.tasks.gui import uigraph
 from raytune_vlm.tasks.gui.rows import graph_of
@@ -31,30 +30,28 @@ def settings_for(tokeniser: Tokeniser, images: list[bytes], wanted: float) -> tu
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--data", type=lambda text: Path(text).absolute(), required=True, help="from `collect`")
     parser.add_argument("--dropped", type=float, default=1 / 3)
     parser.add_argument("--ablation", action="store_true", help="also train with components drawn by chance")
     arguments = parser.parse_intermixed_args()
-    folder, files = (
-        arguments.folder,
-        {s: arguments.data / f"metadata/elements-{s}.jsonl" for s in ("train", "validation")},
-    )
-    common = [*(f"data.{split}.0.path={file}" for split, file in files.items()), "data.test=[]", *arguments.overrides]
-    task, records = shipped("gui-pages", folder, *common).make_task(), lines_of(files["train"])
+    folder, data = arguments.folder, arguments.folder / "data/pages"
+    task, records = shipped("gui-pages", folder).make_task(), lines_of(data / "metadata/elements-train.jsonl")
     assert isinstance(task, LanguageTask)
-    images = [(arguments.data / "images" / one["img_url"]).read_bytes() for one in records[:: len(records) // 40 + 1]]
+    images = [(data / "images" / one["img_url"]).read_bytes() for one in records[:: len(records) // 40 + 1]]
     settings, dropped = settings_for(task.tokeniser, images, arguments.dropped)
     report("selection", {**settings, "dropped": dropped})
     selecting = [f"gui.selection.{key}={value}" for key, value in settings.items()]
-    variants = {"none": [], "graph": selecting}
-    variants |= {"random": [*selecting, "gui.selection.components=random"]} if arguments.ablation else {}
+    quick = [*selecting, "data.test=[]", "eval.before=false"]
+    variants = {"": [], "-graph": quick}
+    variants |= {"-random": [*quick, "gui.selection.components=random"]} if arguments.ablation else {}
     for name, changes in variants.items():
-        result = trained(shipped("gui-pages", folder, *common, *changes), run := folder / f"{arguments.name}-{name}")
+        run = folder / f"{arguments.name}{name}"
+        trained(shipped("gui-pages", folder, *arguments.overrides, *changes), run)
         thinned = evaluated(run, run / "thinned.jsonl", "validation", *selecting, "gui.selection.in_evaluation=true")
-        figures = {"untuned": result["before"]["click_accuracy"], "best_constant_click": constant_click(thinned)}
-        figures |= {"trained": result["after"]["click_accuracy"], "also_selecting": score(thinned)["click_accuracy"]}
-        step = median(line["seconds"] for line in steps_of(run))
-        report(f"selection in training: {name}", {"clicks": len(thinned), **figures, "median_step_seconds": step})
+        figures = {"clicks": len(thinned), "best_constant_click": constant_click(thinned)}
+        for scored, lines in (("all_tokens", lines_of(run / "predictions.jsonl")), ("selected", thinned)):
+            figures[scored] = score(lines)["click_accuracy"]
+            figures[f"{scored}_new_names"] = score(newly_named(records, lines))["click_accuracy"]
+        report(run.name, figures | {"median_step_seconds": median(line["seconds"] for line in steps_of(run))})
 
 
 if __name__ == "__main__":

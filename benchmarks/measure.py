@@ -19,6 +19,8 @@ import yaml
 import raytune_vlm
 from raytune_vlm.training.journal import read_metrics
 
+COMMAND = [sys.executable, "-m", "raytune_vlm"]
+
 
 @dataclass
 class Measured:
@@ -63,8 +65,19 @@ def run_verb(verb: str, recipe: Mapping[str, Any], folder: Path, *overrides: str
     folder.parent.mkdir(parents=True, exist_ok=True)
     file = folder.with_suffix(".yaml")
     file.write_text(yaml.safe_dump({**recipe, "output": str(folder)}))
-    measured = run([sys.executable, "-m", "raytune_vlm", verb, file, *overrides])
+    measured = run([*COMMAND, verb, file, *overrides])
     return measured, json.loads((folder / "result.json").read_text())
+
+
+def evaluated(model: Path, output: Path, split: str, *overrides: str) -> list[dict[str, Any]]:
+    """The lines of its predictions or episodes, which are kept for the next call."""
+    if not output.exists():
+        run([*COMMAND, "evaluate", model, *overrides, "--split", split, "--output", output])
+    return lines_of(output)
+
+
+def lines_of(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def worker_memory(recipe: Path, measured: Measured, *overrides: str) -> dict[str, float]:

@@ -72,7 +72,8 @@ class CreamTask(DocumentTask):
         return notes
 
     def model_key(self) -> str:
-        scoring = self.options.model_dump(exclude={"contrastive", "bare_questions"}, exclude_defaults=True)
+        elsewhere = {"contrastive", "bare_questions", "word_dropout", "dropped_words"}
+        scoring = self.options.model_dump(exclude=elsewhere, exclude_defaults=True)
         return fingerprint(self.blueprint.key(), scoring)  # untuned scores are cached under this key
 
     def rows_key(self, source: DocumentSource) -> str:
@@ -93,12 +94,13 @@ class CreamTask(DocumentTask):
     def _shape(self, width: int, height: int) -> tuple[int, int]:
         return inputs.grid(width, height, self.config["max_patches"])
 
-    def _items(self, page: Page, hidden: Sequence[int] = (), seed: Sequence[int] = ()) -> Items:
+    def _items(self, page: Page, example: Example | None = None, seed: Sequence[int] = ()) -> Items:
         """Without a seed, a page is always thinned alike."""
         own = number(" ".join(word.text for word in page.words)) % 2**32
         rng = np.random.RandomState([*seed, own]) if self.options.overflow == "thin" else None
         shape = self._shape(page.width, page.height)
-        return inputs.items(page, self.writer.own, shape, self.config["max_ocr_tokens"], hidden, rng)
+        hidden, dropped = (example.hidden, example.dropped) if example else ((), ())
+        return inputs.items(page, self.writer.own, shape, self.config["max_ocr_tokens"], hidden, rng, dropped)
 
     def row(self, picture: Picture, page: Page, example: Example) -> Row:
         shape, items = self._shape(page.width, page.height), self._items(page) if self.shows_words else None
@@ -124,8 +126,9 @@ class CreamTask(DocumentTask):
 
         # A page's samples in one step are thinned alike, so that they can share its encoding.
         seed = (*sample.seed[:3], sample.step) if training and "aux" not in frozen else ()
-        items = self._items(page, example.hidden, seed) if self.shows_words else None
-        read = functools.partial(cached, packed) if cached and "aux" in frozen and not example.hidden else None
+        items = self._items(page, example, seed) if self.shows_words else None
+        whole = not (example.hidden or example.dropped)
+        read = functools.partial(cached, packed) if cached and "aux" in frozen and whole else None
         tokens = items and hashlib.sha256(items.tokens.tobytes()).hexdigest()
         key = fingerprint(picture, packed, example.painted, example.hidden, tokens)
         return Visit(View(key, shape, patches if self.shows_pixels else None, items, read), *self.writer(example))

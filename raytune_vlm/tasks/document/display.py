@@ -19,7 +19,7 @@ def marks(page: Page, example: Example, with_ocr: bool) -> list[Mark]:
     words = [
         Mark("box", _bounds(word, page), "target" if at in example.painted else "context", hint=word.text)
         for at, word in enumerate(page.words)
-        if with_ocr or at in example.painted
+        if (with_ocr and at not in example.dropped) or at in example.painted
     ]
     objects = [Mark("box", _bounds(one, page), label=one.text[:24], hint=one.text) for one in page.objects if with_ocr]
     return words + objects

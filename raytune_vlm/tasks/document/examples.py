@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from numpy.random import RandomState
@@ -42,6 +42,7 @@ class Example:
     painted: tuple[int, ...] = ()  # places in the page's words
     rejected: str | None = None
     desirable: bool | None = None
+    dropped: frozenset[int] = frozenset()  # places of the words that the OCR is made to miss
 
     @property
     def hidden(self) -> tuple[int, ...]:
@@ -141,6 +142,12 @@ def fixed(page: Page, question: Question | None, mix: Mix, rng: RandomState, lab
     if not (tasks := possible(page, question, mix, labelled)):
         return None
     return _example("qa" if "qa" in tasks else _weighted(tasks, rng), page, question, mix, rng, bare=1)
+
+
+def drop_words(example: Example, page: Page, share: float, rng: RandomState) -> Example:
+    """A hidden word keeps its mask, or the model could not tell where to fill it in."""
+    chosen = rng.permutation(len(page.words))[: round(share * len(page.words))].tolist()
+    return replace(example, dropped=frozenset(chosen).difference(example.hidden))
 
 
 def paint(image: Image.Image, page: Page, example: Example) -> Image.Image:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,10 +91,13 @@ def items(
     limit: int,
     hidden: Sequence[int] = (),
     rng: np.random.RandomState | None = None,
+    dropped: Container[int] = (),
 ) -> Items:
     """The auxiliary encoder's input, between a start and an end token. Too long, it is thinned by `rng`, or cut."""
     rows = []
     for at, item in enumerate([*page.words, *page.objects]):
+        if at in dropped:
+            continue
         x, y = sum(item.box[0::2]) / 4 / page.width, sum(item.box[1::2]) / 4 / page.height
         cell = [int(min(max(share * count, 0), count - 1)) + 1 for share, count in zip((y, x), shape, strict=True)]
         kind = WORD if at < len(page.words) else OBJECT

@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from raytune_vlm.data.fields import Fields, as_list, as_text, check_characters
@@ -75,12 +76,13 @@ class Page:
         return cls(**values | {key: [Item(*item) for item in values[key]] for key in ("words", "objects")})
 
 
-def page_text(page: Page, hidden: Sequence[int]) -> str:
+def page_text(page: Page, hidden: Sequence[int], dropped: Container[int] = ()) -> str:
     """The words in their order, a line of print to a line, and then the objects' labels."""
     line_of = {at: number for number, line in enumerate(page.lines) for at in line}
+    kept = [at for at in range(len(page.words)) if at not in dropped]
     text = "".join(
-        ("\n" if line_of.get(at) != line_of.get(at - 1) else " ") + ("[MASK]" if at in hidden else word.text)
-        for at, word in enumerate(page.words)
+        ("\n" if line_of.get(at) != line_of.get(before) else " ") + ("[MASK]" if at in hidden else page.words[at].text)
+        for before, at in pairwise([-1, *kept])
     )
     objects = ", ".join(item.text for item in page.objects)
     return "\n\n".join(filter(None, [text and f"Text:\n{text.strip()}", objects and f"Objects: {objects}"]))

@@ -108,6 +108,10 @@ class DocumentOptions(Settings):
     """What the model is shown of a page. A stock model gets the OCR as text in its prompt."""
     objects: bool = True
     """Show the labels of detected objects with the words."""
+    word_dropout: list[Annotated[float, Field(ge=0, le=1)]] = []
+    """Shares of a page's OCR words to leave out in training. Each visit draws one, as from `[0, 0, 0.3, 1]`."""
+    dropped_words: float = Field(0, ge=0, le=1)
+    """Share of the OCR words to leave out of samples that are scored, to see what a worse OCR engine would cost."""
     bare_questions: float | None = Field(None, ge=0, le=1)
     """Share of training questions asked without an instruction. Default: 0.55; 0.125 with `model.llm`; 1 if stock."""
     contrastive: float = Field(0, ge=0)

@@ -52,7 +52,7 @@ class StockTask(DocumentTask, LanguageTask):
     def row(self, picture: Picture, page: Page, example: Example) -> Row:
         """The page comes before the prompt, so that all questions about it share one prefix."""
         parts: list[Text | Image] = [Image(picture)] if self.shows_pixels else []
-        if self.shows_words and (text := page_text(page, example.hidden)):
+        if self.shows_words and (text := page_text(page, example.hidden, example.dropped)):
             parts += [Text(text, body=True), Text("\n\n")]
         turns = [Turn("user", [*parts, Text(example.prompt)])]
         turns += [Turn("assistant", [Text(answer)]) for answer in example.answers[:1]]

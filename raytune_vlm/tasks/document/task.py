@@ -156,8 +156,21 @@ class DocumentTask(Task):
             bare = self.bare_questions if self.options.bare_questions is None else self.options.bare_questions
             mix, rng = Mix.model_validate_json(row["mix"]), np.random.RandomState(sample.seed)
             with suppress(RecordError):
-                return make(page, examples.draw(page, question, mix, rng, bare))
+                return make(page, self._with_dropout(examples.draw(page, question, mix, rng, bare), page, sample))
+        elif self.options.dropped_words and row["references"]:
+            always = np.random.RandomState(number(row["images"][-1]) % 2**32)
+            return make(page, examples.drop_words(Example.of(row), page, self.options.dropped_words, always))
         return make(page, Example.of(row))
+
+    def _with_dropout(self, example: Example, page: Page, sample: Sample) -> Example:
+        """A page's samples in one step lose the same words, so that they still share its encoding."""
+        if not (shares := self.options.word_dropout):
+            return example
+        rng = np.random.RandomState([*sample.seed[:3], sample.step, number(sample.row["images"][-1]) % 2**32])
+        return examples.drop_words(example, page, shares[rng.randint(len(shares))], rng)
+
+    def scores_key(self) -> list[Any]:
+        return [*super().scores_key(), *[self.options.dropped_words] * bool(self.options.dropped_words)]
 
     def question(
         self, prompt: str, images: Sequence[str], like: DocumentSource | None, ocr: Any = None
@@ -201,7 +214,8 @@ class DocumentTask(Task):
         def show(page: Page, example: Example) -> View:
             asked = [Piece(example.prompt)]
             if not self.shows_pixels:
-                return View([], {"Page": [Piece(page_text(page, example.hidden))], "Prompt": asked})
+                text = page_text(page, example.hidden, example.dropped)
+                return View([], {"Page": [Piece(text)], "Prompt": asked})
             picture = examples.painted_file(sample.image(sample.row["images"][0]), page, example)
             return View([Figure(picture, display.marks(page, example, with_ocr=False))], {"Prompt": asked})
 

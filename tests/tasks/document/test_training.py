@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ from raytune_vlm.tasks.document.model import contrastive_sum
 from raytune_vlm.tasks.document.modeling_cream import CreamModel
 from raytune_vlm.tasks.document.page import Item, Page, corners, read_page
 from raytune_vlm.tasks.document.task import DocumentTask
-from raytune_vlm.tasks.steps import StepMaker
+from raytune_vlm.tasks.steps import StepMaker, drawn_sample
 from tests import tiny_documents
 from tests.gui_data import first_samples
 from tests.harness import ROOT, fit, join_group, make_loop, on_two_ranks, read_run, ready_for, said, scores_of
@@ -355,6 +356,47 @@ def test_a_run_is_scored_from_pixels_or_ocr_or_both_and_per_source(trained):
     scores = scores_of(recipe, f"data.validation.1={second}")
     assert scores["ned_0"] == approx(run.result["after"]["ned"])
     assert scores["ned"] == approx((6 * scores["ned_0"] + 3 * scores["ned_captions"]) / 9)
+
+
+def words_read(ready, split, training, step=1):
+    """For each sample of a split, as if in this step: its page's key, and then its count of words and its example."""
+    plan = Plan.once(ready.sets[split], 64)
+    samples = [drawn_sample(plan, draw, step) for draw in plan.draws(1)]
+    return [
+        (one.row["images"][-1], ready.task.visit(one, training, lambda page, example: (len(page.words), example)))
+        for one in samples
+    ]
+
+
+def test_word_dropout_draws_a_share_for_each_page_and_step_and_spares_masks(setup):
+    ready = ready_for(setup("cream", "document.word_dropout=[0, 0.5, 1]", "data.train.0.tasks=qa"))
+    shares = set()
+    for step in range(1, 6):
+        pages = {(page, count, one.dropped) for page, (count, one) in words_read(ready, "train", True, step) if count}
+        assert len(pages) == len({page for page, *_ in pages})
+        assert all(len(dropped) in (0, round(count / 2), count) for _, count, dropped in pages)
+        shares |= {round(2 * len(dropped) / count) for _, count, dropped in pages}
+    assert shares == {0, 1, 2} and not any(one.dropped for _, (_, one) in words_read(ready, "validation", False))
+    ready = ready_for(setup("cream", "document.word_dropout=[1]", "data.train.0.tasks=masked"))
+    for _, (count, one) in words_read(ready, "train", True):
+        assert one.hidden and one.dropped == set(range(count)) - set(one.hidden)
+
+
+@pytest.mark.parametrize("name", ["frozen", "stock"])
+def test_dropped_words_are_as_if_the_ocr_had_missed_them(setup, home, tmp_path, name):
+    """So neither stored tokens nor cached features may stand in for such a page."""
+    plain = setup(name, "data.train.0.tasks=qa", "eval.before=true", *["model.max_ocr_tokens=64"] * (name == "frozen"))
+    pages = shutil.copytree(home / "pages", tmp_path / "pages")
+    for file in pages.glob("*/meta/*.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"words": [], "lines": []}))
+    whole, dropped = fit(plain), fit(plain, "document.word_dropout=[1]", "document.dropped_words=1")
+    blank = fit(plain, *(f"data.{split}.0.path={pages}" for split in ("train", "validation")))
+    assert dropped.result["before"] == approx(blank.result["before"], rel=1e-5)
+    assert dropped.result["before"]["loss"] != approx(whole.result["before"]["loss"], rel=1e-5)
+    assert_same(dropped, blank)
+    ready = ready_for(plain, "document.dropped_words=0.5")
+    assert (halved := words_read(ready, "validation", False)) == words_read(ready, "validation", False, step=2)
+    assert all(len(one.dropped) == round(count / 2) for _, (count, one) in halved)
 
 
 def test_the_page_reaches_the_language_model_through_either_encoder(trained):
