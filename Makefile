@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-fast test-cluster test-gpu gpu lint check-manifests benchmark
+.PHONY: install demo test test-fast test-cluster test-guides test-gpu gpu lint check-manifests benchmark
 
 install: $(READY)
 
@@ -17,13 +17,16 @@ demo: $(READY)
 	$(BIN)/raytune-vlm demo
 
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not gpu and not cluster' -n 2 --dist loadgroup
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not (gpu or cluster or guides)' -n 2 --dist loadgroup
 
 test-fast: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m 'not (gpu or ray or slow)' -n 2
 
 test-cluster: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m cluster
+
+test-guides: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m guides
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

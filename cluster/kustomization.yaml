@@ -1,4 +1,4 @@
-# A standing Ray cluster and an MLflow server. docs/cluster.md has the two Secrets to create first.
+# A standing Ray cluster and an MLflow server. docs/reference/cluster.md has the two Secrets to create first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [raycluster.yaml, mlflow.yaml]

@@ -1,13 +1,15 @@
-"""Writes docs/recipe.md and docs/recipe.schema.json from the settings' types: python docs/generate.py."""
+"""Writes the references of the recipe and the commands, the JSON Schema and the chart: python docs/generate.py."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from command_reference import commands
 from pydantic import TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import PydanticUndefined
+from speed_chart import chart
 
 from raytune_vlm.data.settings import Source
 from raytune_vlm.models.settings import LoraSettings, ModelSettings
@@ -21,6 +23,7 @@ from raytune_vlm.tasks.graph.settings import GraphOptions
 from raytune_vlm.tasks.registry import TASKS, find_task
 from raytune_vlm.training.settings import Phase
 
+DOCS = Path(__file__).parent
 INTRODUCTION = """\
 # Recipe reference
 
@@ -32,7 +35,7 @@ A URI may hold no password, token or key, since the recipe is saved with its run
 may have 50,000 values, 2 million characters and 64 levels. A setting of transformers or TRL is answered with our key.
 
 An editor with a YAML language server completes and checks keys once the recipe's first line gives the path to
-[recipe.schema.json](recipe.schema.json). Rules that span several keys are left to `raytune-vlm check`.
+[recipe.schema.json](../recipe.schema.json). Rules that span several keys are left to `raytune-vlm check`.
 
 ```yaml
 # yaml-language-server: $schema=../docs/recipe.schema.json
@@ -164,6 +167,13 @@ def schema() -> str:
     return json.dumps(top | {"properties": common, "allOf": choices, "$defs": types}, indent=1) + "\n"
 
 
+FILES = {
+    "reference/recipe.md": page,
+    "recipe.schema.json": schema,
+    "reference/commands.md": commands,
+    "speed.svg": lambda: chart((DOCS / "benchmarks.md").read_text()),
+}
+
 if __name__ == "__main__":
-    Path(__file__).with_name("recipe.md").write_text(page())
-    Path(__file__).with_name("recipe.schema.json").write_text(schema())
+    for name, write in FILES.items():
+        (DOCS / name).write_text(write())

@@ -2,7 +2,7 @@
 #   raytune-vlm train pipelines/preference-tuning.yaml data.train.0.path=pairs.jsonl data.train.0.images=images
 task: chat
 objective:
-  name: dpo # simpo and orpo read the same pairs; see docs/objectives.md
+  name: dpo # simpo and orpo read the same pairs; see docs/reference/objectives.md
   beta: 0.1 # higher keeps the model closer to the one that it started from
   # sft_weight: 1 # also learn to write the chosen answers, where the model seldom does yet
 model:

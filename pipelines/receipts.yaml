@@ -1,4 +1,4 @@
-# From a photograph of a receipt to JSON with SROIE's four fields. See docs/scores.md.
+# From a photograph of a receipt to JSON with SROIE's four fields. See docs/guides/image-to-json.md.
 #   raytune-vlm train pipelines/receipts.yaml data.train.0.path=receipts.jsonl
 task: chat
 model:

@@ -1,1 +1,1 @@
-"""A format and a task from outside raytune_vlm. docs/extending.md walks through them."""
+"""A format and a task from outside raytune_vlm. docs/architecture.md walks through them."""

@@ -16,5 +16,5 @@ def require_feedback(objective: Objective, feedback: Feedback, source: str) -> N
         names = " or ".join(name for name, kind in OBJECTIVES.items() if feedback in kind.takes)
         raise UserError(
             f"{source} is read as {_HOLDS[feedback]}, but the objective {objective.name} needs "
-            f"{_HOLDS[objective.takes[0]]}. Set `objective` to {names}, or see docs/objectives.md#data."
+            f"{_HOLDS[objective.takes[0]]}. Set `objective` to {names}, or see docs/reference/objectives.md#data."
         )

@@ -52,7 +52,7 @@ class Rewarder:
         for name, reward in self._built_in.items():
             if all(reward({**one, "prediction": ""}) is None for one in self._references(train)):
                 raise UserError(
-                    f"objective.rewards: `{name}` applies to no training record; docs/rewards.md says what it needs"
+                    f"objective.rewards: `{name}` applies to no training record; see docs/reference/rewards.md"
                 )
         for function in self._custom.values():
             function.require(columns)

@@ -1,4 +1,4 @@
-"""The package in examples/ works as docs/extending.md says."""
+"""The package in examples/ works as docs/architecture.md says."""
 
 import re
 
@@ -48,8 +48,11 @@ def test_the_task_keeps_its_curve_through_a_stop_and_a_change_of_layout(example)
     assert fit(recipe, f"output={stopped.folder}").curve() == approx(fit(recipe).curve(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("page", "count"), [("extending", 5), ("rewards", 2)])
+@pytest.mark.parametrize(("page", "count"), [("architecture", 7), ("reference/rewards", 2)])
 def test_the_page_shows_the_examples_own_code(page, count):
     files = [file.read_text() for pattern in ("*.yaml", "*/*.py") for file in EXAMPLES.glob(pattern)]
+    files += [
+        file.read_text() for folder in ("objectives", "models/families") for file in ROOT.glob(f"*/{folder}/*.py")
+    ]
     blocks = re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     assert len(blocks) == count and all(any(block in text for text in files) for block in blocks)

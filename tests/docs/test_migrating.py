@@ -1,4 +1,4 @@
-"""docs/migrating.md names only keys that exist, and every option of the five trainers."""
+"""The pages for users of other trainers name only keys that exist, and every option of the five source systems."""
 
 import importlib
 import json
@@ -8,6 +8,7 @@ from typing import get_args, get_origin
 import jsonschema
 import pytest
 
+from raytune_vlm.foreign_keys import OUR_KEYS
 from raytune_vlm.models.families.generic import GENERIC
 from raytune_vlm.recipe import load_recipe, recipe_type
 from raytune_vlm.settings import Settings, assign, flatten, parse_yaml
@@ -22,7 +23,7 @@ SYSTEMS = {  # each one's task, and the file that lists its options
     "Cream": ("document", "document"),
     "GraphGPT": ("graph", "graph"),
 }
-OPENING, *_PARTS = (ROOT / "docs/migrating.md").read_text().split("\n## ")
+OPENING, *_PARTS = (ROOT / "docs/reference/migrating.md").read_text().split("\n## ")
 SECTIONS = dict(part.split("\n", 1) for part in _PARTS)
 DEFAULTS = re.compile(r"```yaml\n(.*?)```", re.DOTALL)
 
@@ -88,3 +89,14 @@ def test_every_option_is_named(shared, system):
     assert len(options) > 15
     for option in set(options) - {"val"}:  # `val` there is a heading, and a name that ends in a dot a prefix
         assert any(name == option or name.endswith(f".{option}") for name in named) or option.endswith("."), option
+
+
+def test_the_keys_for_trls_users_exist_and_are_those_that_the_errors_name():
+    text = (ROOT / "docs/from-trl.md").read_text().split("\n## ")[2]
+    rows = [
+        [re.findall(r"`([\w.]+)", cell) for cell in row.split("|")[1:3]] for row in re.findall(r"(?m)^\| `.*", text)
+    ]
+    assert len(rows) > 30
+    for ours, theirs in rows:
+        assert all(has_key(recipe_type("chat"), key.split(".")) for key in ours), ours
+        assert all(OUR_KEYS[name].startswith(tuple(ours)) for name in theirs), theirs

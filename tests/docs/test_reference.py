@@ -26,9 +26,12 @@ def schema():
     return jsonschema.Draft7Validator(loaded)
 
 
-@pytest.mark.parametrize(("function", "file"), [("page", "recipe.md"), ("schema", "recipe.schema.json")])
-def test_what_is_generated_is_current(function, file):
-    assert runpy.run_path(str(ROOT / "docs/generate.py"))[function]() == (ROOT / "docs" / file).read_text()
+def test_what_is_generated_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    files = runpy.run_path(str(ROOT / "docs/generate.py"))["FILES"]
+    assert len(files) == 4
+    for name, write in files.items():
+        assert write() == (ROOT / "docs" / name).read_text(), f"{name}: run python docs/generate.py"
 
 
 def settings_in(annotation):
@@ -40,7 +43,7 @@ def settings_in(annotation):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_reference_describes_every_key(task):
-    rows, waiting = (ROOT / "docs/recipe.md").read_text().splitlines(), [recipe_type(task)]
+    rows, waiting = (ROOT / "docs/reference/recipe.md").read_text().splitlines(), [recipe_type(task)]
     while waiting:
         for name, field in (kind := waiting.pop()).model_fields.items():
             waiting += (inner := list(settings_in(field.annotation)))

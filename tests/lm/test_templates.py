@@ -130,7 +130,7 @@ def words(message):
 
 
 def reworded(messages, tools, calls, listed, folded):
-    """As docs/templates.md says that a template gets what it has no place for."""
+    """As docs/reference/templates.md says that a template gets what it has no place for."""
     messages, found = [dict(one) for one in messages], []
     if listed and tools:
         system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""

@@ -1,4 +1,4 @@
-"""What a pod needs of its node: cores, memory, shared memory and scratch disk. docs/cluster.md has the same rules."""
+"""What a pod needs of its node: cores, memory, shared memory and scratch disk, as in docs/reference/cluster.md."""
 
 import math
 from collections.abc import Sequence

@@ -120,7 +120,7 @@ def _unread(source: Source, manifest: Manifest, task: TaskReader, sink: Sink) ->
     for one in (one for one in left if one.matters and ours):
         yield (
             f"{source.path}: `{one.name}` is not read, and may change what {one.records:,} record(s) mean; one has "
-            f"{one.example}. Read it by `fields`, `roles` or `prompt` (see docs/data.md#unread-fields), or "
+            f"{one.example}. Read it by `fields`, `roles` or `prompt` (see docs/reference/data.md#unread-fields), or "
             f"leave it out with `ignore: [{one.name}]`. {advice([one.name], getattr(task, 'name', ''))}"
         ).strip()
     others = [f"`{one.name}` ({one.records:,}, such as {one.example})" for one in left if not (one.matters and ours)]

@@ -22,7 +22,7 @@ from raytune_vlm.tasks.protocol import Placement, Step, TaskEncoder
 from raytune_vlm.tasks.reading import Reading
 from raytune_vlm.tasks.steps import StepMaker
 
-OUT_OF_MEMORY = "the GPU ran out of memory; lower scale.micro_batch_tokens, or see docs/training.md"
+OUT_OF_MEMORY = "the GPU ran out of memory; lower scale.micro_batch_tokens, or see docs/reference/training.md"
 READ_AHEAD = 16  # most steps in one dataset; a worker holds two datasets
 _READ_AHEAD_BYTES = 1 << 27
 _IMAGES_A_TASK = 32

@@ -43,7 +43,7 @@ def collect(
     """Make GUI training data in a browser, from folders of HTML or from MiniWoB's tasks. Returns collection.json.
 
     Each folder is a site, and those in `unseen` become the test split. Episodes are found by a search over the
-    page's elements, or with `model` by drawing its answers. docs/browser.md has the defaults.
+    page's elements, or with `model` by drawing its answers. docs/reference/commands.md has the defaults.
     """
     folder, overrides = absolute(output), list(overrides)
     if storage.exists(folder) and (not storage.is_folder(folder) or storage.listing(folder)):

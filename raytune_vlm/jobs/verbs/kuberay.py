@@ -39,7 +39,7 @@ def kuberay(
     """A RayJob, as YAML, with a cluster of its own and the recipe inside it. Notes go to standard error.
 
     With `serve`, a RayService for the run in the recipe's output, or for a list of the URIs of runs and exports.
-    The other arguments are the command's flags, which docs/cluster.md describes.
+    The other arguments are the command's flags, which docs/reference/commands.md describes.
     """
     first, *others = listed(recipe)
     if not serve and (others or replicas != 1):

@@ -234,7 +234,7 @@ def test_a_real_api_server_accepts_them(variants, shared, tmp_path):
         one = kubectl(*dry, "-f-", text="\n".join(map(json.dumps, pods)))
         assert (one.stdout.count("created"), one.stderr) == (18, "")
 
-        # The commands of docs/cluster.md. There is no operator and no node, so the objects are only stored.
+        # The commands of docs/reference/cluster.md. There is no operator and no node, so the objects are only stored.
         (tmp_path / "credentials.env").write_text("AWS_ACCESS_KEY_ID=test\n")
         flags = "--image", "my-images/raytune-vlm:gpu", "--no-check"
         job = command("kuberay", ROOT / "pipelines/qwen-vl-8-gpus.yaml", *flags)
