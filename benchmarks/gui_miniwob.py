@@ -38,15 +38,16 @@ def main() -> None:
     options += [f"--episodes={arguments.episodes}", f"--workers={arguments.workers}"]
     report("collected", collected(folder / "data/miniwob", *options)["counts"])
     result = trained(shipped("gui-miniwob", folder, *arguments.overrides), run)
-    report("training", {key: result[key] for key in ("records", "steps", "best_step", "seconds", "after")})
+    report("training", {key: result[key] for key in ("records", "steps", "seconds", "after")})
     frame = task.viewer.frame([round(side * live.zoom) for side in SIZE])
-    played = {
-        "untuned": evaluated(run.with_suffix(".yaml"), run / f"untuned-{arguments.scored}.jsonl", "live", *unseen),
-        "constant click": constant_episodes(task.arena(), folder / "data/miniwob/metadata/steps-train.jsonl", frame),
-        "trained": evaluated(run, run / f"unseen-{arguments.scored}.jsonl", "live", *unseen),
-    }
-    for name, lines in played.items():
+
+    def show(name: str, lines: list[Line]) -> None:
         report(f"unseen seeds, {name}", {"episodes": len(lines), **task.arena().score(lines)})
+
+    show("trained", evaluated(run, run / f"unseen-{arguments.scored}.jsonl", "live", *unseen))
+    show("constant click", constant_episodes(task.arena(), folder / "data/miniwob/metadata/steps-train.jsonl", frame))
+    untuned = folder / f"untuned-{arguments.scored}.jsonl"
+    show("untuned", evaluated(run.with_suffix(".yaml"), untuned, "live", *unseen, "model.init_from=null"))
 
 
 if __name__ == "__main__":
