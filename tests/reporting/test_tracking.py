@@ -44,6 +44,7 @@ def test_a_driver_that_dies_while_the_tables_are_made_leaves_no_half_database(re
             raise SystemExit
 
     if named:
+        monkeypatch.chdir(tmp_path)  # where MLflow then puts the artifacts
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/other/runs.db")
     run = fit(recipe)
     sqlalchemy.event.listen(sqlalchemy.Engine, "after_cursor_execute", die)
