@@ -40,12 +40,13 @@ def main() -> None:
     parser.add_argument("--screenagent", type=Path, help="a folder of ScreenAgent's tasks")
     parser.add_argument("--pages", type=int, default=80, help="of each site")
     parser.add_argument("--screens", type=int, default=2, help="of each page")
+    parser.add_argument("--phrases", type=int, default=32, help="of each training screenshot")
     parser.add_argument("--viewport", default="384x288")
     parser.add_argument("--workers", type=int, default=2, help="that collect")
     arguments = parser.parse_intermixed_args()
     folder, run = arguments.folder, arguments.folder / arguments.name
     options = [f"--{key}={site}" for key in ("html", "unseen") for site in getattr(arguments, key)]
-    options += [f"--{key}={getattr(arguments, key)}" for key in ("pages", "screens", "viewport", "workers")]
+    options += [f"--{key}={getattr(arguments, key)}" for key in ("pages", "screens", "phrases", "viewport", "workers")]
     report("collected", collected(folder / "data/pages", *options, "--zoom=1.5")["counts"])
     result = trained(shipped("gui-pages", folder, *arguments.overrides), run)
     report("training", {key: result[key] for key in ("records", "steps", "seconds")})
@@ -53,14 +54,14 @@ def main() -> None:
     compare("held-out pages", before := lines_of(run / "untuned_predictions.jsonl"), held_out)
     training = lines_of(folder / "data/pages/metadata/elements-train.jsonl")
     report("held-out pages, by name alone", {"click_accuracy": usual_place(training, held_out)})
-    compare("held-out pages, new names", newly_named(training, before), newly_named(training, held_out))
-    compare(
-        "unseen sites", evaluated(untuned, run / "untuned-test.jsonl", "test"), lines_of(run / "test_predictions.jsonl")
-    )
+    named = training + lines_of(folder / "data/pages/metadata/phrases-train.jsonl")
+    compare("held-out pages, new names", newly_named(named, before), newly_named(named, held_out))
+    unseen = lines_of(run / "test_predictions.jsonl")
+    compare("unseen sites", evaluated(untuned, folder / "untuned-test.jsonl", "test"), unseen)
     if arguments.screenagent:
         source = f"data.test={json.dumps([{'path': str(arguments.screenagent.absolute()), 'format': 'screenagent'}])}"
-        sides = (untuned, "untuned-screenagent.jsonl"), (run, "screenagent.jsonl")
-        compare("ScreenAgent", *(evaluated(model, run / name, "test", source) for model, name in sides))
+        sides = (untuned, folder / "untuned-screenagent.jsonl"), (run, run / "screenagent.jsonl")
+        compare("ScreenAgent", *(evaluated(model, file, "test", source) for model, file in sides))
 
 
 if __name__ == "__main__":

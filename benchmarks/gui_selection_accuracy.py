@@ -1,6 +1,6 @@
 """What UI-guided token selection does to click accuracy, when it drops a third of the screenshots' tokens.
 
-It takes the folder of `gui_pages`, and sets that run beside one that is trained with selection.
+It takes the folder of `gui_pages`, and trains that run a little further, with and without selection.
 """
 
 from statistics import fmean, median
@@ -31,6 +31,7 @@ def settings_for(tokeniser: Tokeniser, images: list[bytes], wanted: float) -> tu
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--dropped", type=float, default=1 / 3)
+    parser.add_argument("--steps", type=int, default=60, help="of further training")
     parser.add_argument("--ablation", action="store_true", help="also train with components drawn by chance")
     arguments = parser.parse_intermixed_args()
     folder, data = arguments.folder, arguments.folder / "data/pages"
@@ -40,12 +41,13 @@ def main() -> None:
     settings, dropped = settings_for(task.tokeniser, images, arguments.dropped)
     report("selection", {**settings, "dropped": dropped})
     selecting = [f"gui.selection.{key}={value}" for key, value in settings.items()]
-    quick = [*selecting, "data.test=[]", "eval.before=false"]
-    variants = {"": [], "-graph": quick}
-    variants |= {"-random": [*quick, "gui.selection.components=random"]} if arguments.ablation else {}
+    further = [f"model.init_from={folder / arguments.name}", f"train.max_steps={arguments.steps}", "train.lr=2e-4"]
+    further += ["train.warmup_steps=5", "train.seed=1", "data.test=[]", "eval.before=false", *arguments.overrides]
+    variants = {"none": [], "graph": selecting}
+    variants |= {"random": [*selecting, "gui.selection.components=random"]} if arguments.ablation else {}
+    records += lines_of(data / "metadata/phrases-train.jsonl")
     for name, changes in variants.items():
-        run = folder / f"{arguments.name}{name}"
-        trained(shipped("gui-pages", folder, *arguments.overrides, *changes), run)
+        trained(shipped("gui-pages", folder, *further, *changes), run := folder / f"{arguments.name}-{name}")
         thinned = evaluated(run, run / "thinned.jsonl", "validation", *selecting, "gui.selection.in_evaluation=true")
         figures = {"clicks": len(thinned), "best_constant_click": constant_click(thinned)}
         for scored, lines in (("all_tokens", lines_of(run / "predictions.jsonl")), ("selected", thinned)):

@@ -62,6 +62,7 @@ def test_gui_reinforcement(shipped, tmp_path):
 def test_gui_pages(shipped, tmp_path):
     screens = gui_demo.write_screens(tmp_path / "data", "train", 1)
     places = [f"data.{split}.0.path={screens}" for split in ("train", "validation", "test")]
+    places.append(f"data.train.1.path={screens}")
     run = fit(shipped("gui-pages", "smolvlm", *places, "train.warmup_steps=0").to_dict())
     assert run.result["test"]["loss"] < run.result["before"]["loss"]
 

@@ -31,6 +31,7 @@ def collect(
     viewport: str | None = None,
     pages: int | None = None,
     screens: int | None = None,
+    phrases: int | None = None,
     episodes: int | None = None,
     first_seed: int | None = None,
     steps: int | None = None,
@@ -54,7 +55,8 @@ def collect(
         raise UserError("--temperature and a recipe's keys are for --model")
     given: dict[str, Any] = {"html": list(map(absolute, html)), "unseen": list(map(absolute, unseen))}
     given |= {"miniwob": list(miniwob), "hold_out": hold_out, "zoom": zoom, "viewport": viewport, "pages": pages}
-    given |= {"screens": screens, "episodes": episodes, "first_seed": first_seed, "steps": steps, "attempts": attempts}
+    given |= {"screens": screens, "phrases": phrases}
+    given |= {"episodes": episodes, "first_seed": first_seed, "steps": steps, "attempts": attempts}
     options = {name: value for name, value in given.items() if value not in (None, [])}
     sampling = SamplingParams(1.0 if temperature is None else temperature)
     recipe = None if model is None else recipe_to_predict(model, [*overrides, f"scale.workers={workers}"])

@@ -84,6 +84,36 @@ def test_pages_give_what_can_be_seen_and_reach_no_network(model, tmp_path, monke
     assert ready.counts() == {"train": 5, "validation": 0, "test": 1, "rejected": 0}
 
 
+TEXT = """<!doctype html><meta charset=utf-8>
+<style>body {margin: 0; font: 12px monospace} body > * {position: absolute; margin: 0}</style>
+<a href=# style="top: 0">Contents</a>
+<p style="top: 20px; width: 14ch; color: red">first pair alone then twice</p>
+<p style="top: 70px">then twice</p><p style="top: 90px">to a</p>
+<p style="top: 110px">Covered</p><div style="top: 105px; width: 90px; height: 25px"></div>
+<p style="top: 140px; opacity: 0">Invisible</p><p style="top: 160px; left: 180px">Overhanging</p>"""
+
+
+def test_phrases_are_whole_visible_and_unique_and_only_trained_on(model, tmp_path):
+    for site in "ab":
+        (tmp_path / site).mkdir()
+        (tmp_path / site / "page.html").write_text(TEXT.replace("Contents", f"Contents {site}"))
+    out = tmp_path / "out"
+    summary = collect(out, [tmp_path / "a"], [tmp_path / "b"], viewport="200x200", hold_out=0, phrases=9)
+    (record,), (controls,) = (lines_of(out / f"metadata/{kind}-train.jsonl") for kind in ("phrases", "elements"))
+    boxes = {one["instruction"]: one["bbox"] for one in record["element"]}
+    assert boxes.keys() == {"first pair", "alone then"} and record["img_url"] == controls["img_url"]
+    assert "phrases" not in controls and boxes["first pair"][3] <= boxes["alone then"][1]
+    image = Image.open(out / "images" / record["img_url"]).convert("RGB")
+    for box in boxes.values():
+        assert any(red - blue > 128 for _, (red, _, blue) in image.crop([200 * edge for edge in box]).getcolors(9999))
+    assert summary["counts"] == {
+        "train": {"screenshots": 1, "elements": 1, "phrases": 2},
+        "test": {"screenshots": 1, "elements": 1},
+    }
+    ready = ready_for(out / "recipe.yaml", f"model={{name: {model('qwen2vl')}}}", f"data.cache={tmp_path}/cache")
+    assert ready.counts()["train"] == 3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

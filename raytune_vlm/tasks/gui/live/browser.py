@@ -40,6 +40,12 @@ class Control:
     takes_text: bool
 
 
+@dataclass(frozen=True)
+class Word:
+    text: str
+    box: Place | None  # None if it is cut off, covered or broken over lines
+
+
 def programs() -> tuple[str, str]:
     """The browser and its driver. Given both, Selenium never starts its manager, which downloads and reports."""
     require_extra("browser", "selenium", "a live browser")
@@ -136,6 +142,13 @@ class Browser:
         usable = [one for one in found if not one["fault"]]
         controls = [Control(one["name"], divided(one["box"], self._size), one["takesText"]) for one in usable]
         return controls, [one["fault"] for one in found if one["fault"]]
+
+    def words(self) -> list[list[Word]]:
+        """Those of each text node that reach into view."""
+        return [
+            [Word(one["text"], one["box"] and divided(one["box"], self._size)) for one in node]
+            for node in self.run("return raytuneVlm.words(...arguments)", *self._size)
+        ]
 
     def click(self, point: Sequence[float]) -> None:
         x, y = (min(share * side, side - 1) for share, side in zip(point, self._size, strict=True))

@@ -14,7 +14,7 @@ from raytune_vlm.yaml_text import dump_yaml
 VERSION = 1
 LONGEST_NAME = 80
 _SPLITS = ("train", "validation", "test")
-_FORMATS = {"elements": "showui", "steps": "miniwob"}
+_FORMATS = {"elements": "showui", "phrases": "showui", "steps": "miniwob"}
 _MODEL = {"name": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor": {"do_image_splitting": False}}
 
 
@@ -49,6 +49,12 @@ def elements_of(controls: Sequence[Control], faults: Sequence[str]) -> tuple[lis
     return elements, [f"element(s) {reason}" for reason in reasons]
 
 
+def _counts(kind: str, record: dict[str, Any]) -> dict[str, int]:
+    if kind == "steps":
+        return {"episodes": int(not record["step_history"]), "steps": 1}
+    return {"screenshots": int(kind == "elements"), kind: len(record["element"])}
+
+
 def write(folder: str, lines: Sequence[Line], options: dict[str, Any], gui: dict[str, Any]) -> dict[str, Any]:
     """A line has its `site`, `page` and `split`; `elements` and `steps` records; `left_out`; and any `reject`."""
     files: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
@@ -60,7 +66,9 @@ def write(folder: str, lines: Sequence[Line], options: dict[str, Any], gui: dict
                 left_out["screenshot(s) equal to an earlier one"] += 1
             else:
                 seen.add(record["img_url"])
-                files["elements", line["split"]].append(origin | record)
+                files["elements", line["split"]].append(kept := origin | record)
+                if phrases := kept.pop("phrases", None):
+                    files["phrases", line["split"]].append(kept | {"element": phrases})
         for record in line["steps"]:
             files["steps", line["split"]].append(origin | record)
     rejects = [{"site": one["site"], "page": one["page"], "reason": one["reject"]} for one in lines if one["reject"]]
@@ -73,8 +81,7 @@ def write(folder: str, lines: Sequence[Line], options: dict[str, Any], gui: dict
         storage.write_lines(storage.join(folder, path := f"metadata/{kind}-{split}.jsonl"), files[kind, split])
         data[split].append({"path": path, "format": _FORMATS[kind]})
         for record in files[kind, split]:
-            own = {"screenshots": 1, "elements": len(record["element"])} if kind == "elements" else {}
-            counts[split].update(own or {"episodes": int(not record["step_history"]), "steps": 1})
+            counts[split].update(_counts(kind, record))
     storage.write_lines(storage.join(folder, "rejects.jsonl"), rejects)
     scoring = {"max_new_tokens": 48 if any(kind == "steps" for kind, _ in files) else 16}
     recipe = {"task": "gui", "model": _MODEL, "data": dict(data), "gui": gui, "eval": scoring}

@@ -1,4 +1,4 @@
-// Runs in every page before its own scripts, and finds what a person could click on it.
+// Runs in every page before its own scripts, and finds what a person could click or read on it.
 (() => {
   const NATIVE = "a[href], button, input:not([type=hidden]), select, textarea, summary";
   const ROLES = ["button", "link", "tab", "menuitem", "option", "checkbox", "radio", "switch", "treeitem"];
@@ -49,11 +49,13 @@
     return [[0.5, 0.5], ...around].every(reached) ? "" : "covered by something else";
   }
 
+  const inView = (box, width, height) =>
+    box.width && box.height && box.right > 0 && box.bottom > 0 && box.x < width && box.y < height;
+  const isVisible = one => one.checkVisibility({opacityProperty: true, visibilityProperty: true});
+
   function controls(width, height) {
-    const inView = box => box.width && box.height && box.right > 0 && box.bottom > 0 && box.x < width && box.y < height;
     const shown = [...(document.body?.querySelectorAll("*") ?? [])].filter(one =>
-      inView(one.getBoundingClientRect()) && reacts(one) &&
-      one.checkVisibility({opacityProperty: true, visibilityProperty: true}));
+      inView(one.getBoundingClientRect(), width, height) && reacts(one) && isVisible(one));
     const holds = (outer, inner) => outer !== inner && outer.contains(inner);
     const outermost = shown.filter(one => !shown.some(other => holds(other, one) && isWhole(other)));
     return outermost.filter(one => isWhole(one) || !outermost.some(other => holds(one, other))).map(one => {
@@ -65,6 +67,27 @@
         fault: faultOf(one, box, width, height),
       };
     });
+  }
+
+  // For each text node, its words that reach into view. One that cannot be read whole has no box.
+  function words(width, height) {
+    const found = [], range = new Range(), walker = document.createTreeWalker(document, NodeFilter.SHOW_TEXT);
+    for (let node; (node = walker.nextNode()); ) {
+      range.selectNode(node);
+      if (!inView(range.getBoundingClientRect(), width, height) || !isVisible(node.parentElement)) continue;
+      found.push([...node.data.matchAll(/\S+/g)].flatMap(({0: text, index}) => {
+        range.setStart(node, index);
+        range.setEnd(node, index + text.length);
+        const box = range.getBoundingClientRect(), {left, top, right, bottom} = box;
+        if (!inView(box, width, height)) return [];
+        const shows = ([x, y]) => document.elementFromPoint(left + x * box.width, top + y * box.height);
+        const whole = range.getClientRects().length === 1 && box.height >= SMALLEST &&
+          left >= 0 && top >= 0 && right <= width && bottom <= height &&
+          [[0.1, 0.3], [0.9, 0.7]].every(at => shows(at) === node.parentElement);
+        return [{text: text.toWellFormed(), box: whole ? [left, top, right, bottom] : null}];
+      }));
+    }
+    return found;
   }
 
   let still;
@@ -81,5 +104,5 @@
     return [scrollX, scrollY];
   }
 
-  Object.defineProperty(window, "raytuneVlm", {value: Object.freeze({controls, settle})});
+  Object.defineProperty(window, "raytuneVlm", {value: Object.freeze({controls, words, settle})});
 })();

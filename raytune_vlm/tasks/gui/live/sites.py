@@ -15,6 +15,7 @@ from raytune_vlm.settings import Settings, fingerprint
 from raytune_vlm.tasks.episodes import Collection, Episode, Line
 from raytune_vlm.tasks.gui.live import collected
 from raytune_vlm.tasks.gui.live.browser import Browser, PageError, programs
+from raytune_vlm.tasks.gui.live.phrases import phrases_of
 
 _SUFFIXES = (".html", ".htm", ".xhtml")
 _LARGEST_PAGE = 20 << 20
@@ -29,6 +30,7 @@ class SiteOptions(Settings):
     viewport: tuple[int, int] = (1280, 720)
     pages: int | None = Field(None, ge=1)
     screens: int = Field(3, ge=1, le=100)
+    phrases: int = Field(0, ge=0, le=1000)
 
     @field_validator("viewport", mode="before")
     @classmethod
@@ -86,14 +88,14 @@ class Sites(Collection):
         split = "test" if site in self._options.unseen else collected.split_of(f"{name}/{page}", self._options.hold_out)
         line = {"site": name, "page": page, "split": split, "elements": [], "steps": [], "left_out": []}
         try:
-            records, left_out = self._screens(browser, Path(site, page))
+            records, left_out = self._screens(browser, Path(site, page), self._options.phrases * (split == "train"))
         except PageError as error:
             browser.close()  # a script of that page may still be running
             return line | {"reject": str(error)}
         reject = None if records else "it shows no element with a name of its own"
         return line | {"elements": records, "left_out": left_out, "reject": reject}
 
-    def _screens(self, browser: Browser, file: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    def _screens(self, browser: Browser, file: Path, phrases: int) -> tuple[list[dict[str, Any]], list[str]]:
         """From the top, a whole screen further each time, while the page goes on for at least half of one."""
         if not file.is_file() or file.stat().st_size > _LARGEST_PAGE:
             raise PageError(f"it is not a readable file of at most {_LARGEST_PAGE >> 20} MiB")
@@ -108,6 +110,9 @@ class Sites(Collection):
             if elements:
                 image = collected.save_image(self._folder, screenshot)
                 records.append({"scroll": round(top), "img_url": image, "element": elements})
+                if phrases:
+                    names = [one["instruction"] for one in elements]
+                    records[-1]["phrases"] = phrases_of(browser.words(), names, phrases)
         return records, left_out
 
     def finish(self, lines: Sequence[Line]) -> dict[str, Any]:
