@@ -31,7 +31,7 @@ def settings_for(tokeniser: Tokeniser, images: list[bytes], wanted: float) -> tu
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--dropped", type=float, default=1 / 3)
-    parser.add_argument("--steps", type=int, default=60, help="of further training")
+    parser.add_argument("--steps", type=int, default=40, help="of further training")
     parser.add_argument("--ablation", action="store_true", help="also train with components drawn by chance")
     arguments = parser.parse_intermixed_args()
     folder, data = arguments.folder, arguments.folder / "data/pages"

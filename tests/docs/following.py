@@ -19,7 +19,7 @@ GUIDES = sorted(file.stem for file in (ROOT / "docs/guides").glob("*.md"))
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def _cluster(stack):
+def _cluster(stack, models):
     """A bucket and a Ray head on loopback stand for the reader's. Returns the environment and the words to change."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rv")))  # short, for Ray's sockets
     s3, variables = services.start_s3(folder)
@@ -28,7 +28,10 @@ def _cluster(stack):
     cluster = services.Cluster(folder, variables | cache)
     stack.callback(cluster.stop)
     cluster.start_head()
-    return cluster.environment, {"my-bucket": "bucket", "http://127.0.0.1:8265": cluster.url}
+    uris = {name: f"s3://bucket/models/{Path(local).name}" for name, local in models.items()}  # pods share no disk
+    copies = "".join(f"; storage.copy_folder({models[name]!r}, {uri!r})" for name, uri in uris.items())
+    _run([sys.executable, "-c", f"from raytune_vlm import storage{copies}"], folder, cluster.environment, "")
+    return cluster.environment, {"my-bucket": "bucket", "http://127.0.0.1:8265": cluster.url, **uris}
 
 
 def _serve(command, stack, folder, environment):
@@ -50,9 +53,10 @@ def _run(command, folder, environment, typed):
     return done.stdout
 
 
-def follow(guide, folder, changes=None):
+def follow(guide, folder, models, changes):
     """Saves each recipe and runs each command in `folder`, and yields them with what they print.
 
+    `models` are folders to use for hub names, and `changes` are other words to replace.
     A `typed` block is the input of the command before it. `kubectl` is left out, since there is no live cluster.
     """
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,8 +65,8 @@ def follow(guide, folder, changes=None):
             (folder / name).symlink_to(ROOT / name)
     text = (ROOT / f"docs/guides/{guide}.md").read_text()
     with ExitStack() as stack:
-        environment, places = _cluster(stack) if "ray job submit" in text else (dict(os.environ), {})
-        for old, new in {"8000": services.free_port(), **places, **(changes or {})}.items():
+        environment, places = _cluster(stack, models) if "ray job submit" in text else (dict(os.environ), models)
+        for old, new in {"8000": services.free_port(), **places, **changes}.items():
             text = text.replace(old, str(new))
         blocks = _BLOCK.findall(text)
         for (kind, block), (next_kind, after) in zip(blocks, [*blocks[1:], ("", "")], strict=True):
@@ -83,6 +87,6 @@ def follow(guide, folder, changes=None):
 if __name__ == "__main__":
     for guide in sys.argv[2:] or GUIDES:
         started = time.monotonic()
-        for block, printed in follow(guide, Path(sys.argv[1]).absolute()):
+        for block, printed in follow(guide, Path(sys.argv[1]).absolute(), {}, {}):
             print(f"$ {block}{printed}", flush=True)
         print(f"Followed {guide} in {time.monotonic() - started:.0f} s.\n", flush=True)

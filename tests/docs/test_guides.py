@@ -28,7 +28,8 @@ def followed(model, home):
         "HuggingFaceTB/SmolVLM-256M-Instruct": model("smolvlm"),
         "HuggingFaceTB/SmolLM2-135M-Instruct": model("llama"),
     }
-    return functools.cache(lambda guide: "".join(printed for _, printed in follow(guide, home / "guides", tiny)))
+    changes = {"/tool shipped\n": ""}  # a random model calls no tool
+    return functools.cache(lambda name: "".join(printed for _, printed in follow(name, home / "guides", tiny, changes)))
 
 
 @pytest.mark.parametrize("guide", GUIDES)
