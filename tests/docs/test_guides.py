@@ -28,7 +28,7 @@ def followed(model, home):
         "HuggingFaceTB/SmolVLM-256M-Instruct": model("smolvlm"),
         "HuggingFaceTB/SmolLM2-135M-Instruct": model("llama"),
     }
-    changes = {"/tool shipped\n": ""}  # a random model calls no tool
+    changes = {"/tool shipped\n": "", "epochs: 30": "epochs: 2"}  # a random model calls no tool
     return functools.cache(lambda name: "".join(printed for _, printed in follow(name, home / "guides", tiny, changes)))
 
 
