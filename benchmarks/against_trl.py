@@ -2,11 +2,10 @@
 
 import argparse
 import itertools
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import describe_machine, first_step, report, run, run_verb, steps_of
+from benchmarks.measure import COMMAND, describe_machine, first_step, report, run, run_verb, steps_of
 from benchmarks.peers import Peer, time_peers
 from benchmarks.sweep import compare_sweep
 from benchmarks.workloads import WORKLOADS
@@ -50,7 +49,7 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true", help="also tune vqa-rad, as benchmarks/sweep.py does")
     arguments = parser.parse_args()
     describe_machine()
-    report("--help", {"seconds": run([sys.executable, "-m", "raytune_vlm", "--help"]).seconds})
+    report("--help", {"seconds": run([*COMMAND, "--help"]).seconds})
     for name in arguments.workloads:
         peer = time_peers(name, arguments.peer_settings, arguments.peer_steps, arguments.swift)
         for epochs, workers in itertools.product(arguments.epochs or EPOCHS[name], arguments.workers):

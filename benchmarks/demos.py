@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import describe_machine, report, run, worker_memory
+from benchmarks.measure import COMMAND, describe_machine, report, run, worker_memory
 from raytune_vlm.tasks.registry import TASKS
 
 DEMOS = {name: ["--task", name] for name in TASKS} | {"sweep": ["--sweep"]}
@@ -16,7 +16,7 @@ DEMOS |= {name: ["--objective", name] for name in ("dpo", "grpo")}
 
 def measure(name: str, folder: Path) -> dict[str, Any]:
     choice, cache = DEMOS[name], f"data.cache={folder / 'cache'}"
-    measured = run([sys.executable, "-m", "raytune_vlm", "demo", *choice, "--output", folder, cache])
+    measured = run([*COMMAND, "demo", *choice, "--output", folder, cache])
     print(measured.output, file=sys.stderr)
     result = json.loads((folder / "run/result.json").read_text())
     figures = {key: result[key] for key in ("records", "steps", "before", "after", "trials") if key in result}

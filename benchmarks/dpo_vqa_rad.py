@@ -4,7 +4,6 @@ import argparse
 import json
 import random
 import re
-import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.measure import report, run, run_verb
+from benchmarks.measure import COMMAND, report, run, run_verb
 from benchmarks.workloads import WORKLOADS
 
 VQA = WORKLOADS["vqa-rad"]
@@ -36,7 +35,7 @@ def answered(start: Path, questions: list[Record], output: Path, overrides: list
     if not output.exists():
         asked = json.dumps(source(output.with_suffix(".asked.jsonl"), questions, "qa"))
         changes = [f"data.test={asked}", *(one for one in overrides if one.startswith("scale."))]
-        run([sys.executable, "-m", "raytune_vlm", "predict", start, *changes, "--output", output])
+        run([*COMMAND, "predict", start, *changes, "--output", output])
     said = {line["id"]: line["prediction"] for line in map(json.loads, output.read_text().splitlines())}
     return [one | {"said": said[one["id"]]} for one in questions]
 

@@ -38,7 +38,7 @@ def main() -> None:
     options += [f"--episodes={arguments.episodes}", f"--workers={arguments.workers}"]
     report("collected", collected(folder / "data/miniwob", *options)["counts"])
     result = trained(shipped("gui-miniwob", folder, *arguments.overrides), run)
-    report("training", {key: result[key] for key in ("records", "steps", "seconds", "after")})
+    report("training", {key: result[key] for key in ("records", "steps", "best_step", "seconds", "after")})
     frame = task.viewer.frame([round(side * live.zoom) for side in SIZE])
 
     def show(name: str, lines: list[Line]) -> None:

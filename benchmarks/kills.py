@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measure import report, steps_of
+from benchmarks.measure import COMMAND, report, steps_of
 from tests import harness, tiny
 
 
@@ -36,7 +36,7 @@ def main() -> None:
             "scale": {"max_restarts": kills},
             "output": str(folder / "run"),
         }
-        command = [sys.executable, "-m", "raytune_vlm", "train", harness.write_recipe(recipe, folder / "r.yaml")]
+        command = [*COMMAND, "train", harness.write_recipe(recipe, folder / "r.yaml")]
         job, log = subprocess.Popen(command, stdout=subprocess.DEVNULL), []
         for _ in range(kills):
             since, whole = time.time(), rng.random() < 0.5

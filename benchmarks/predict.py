@@ -16,7 +16,7 @@ import psutil
 import pyarrow.parquet as pq
 
 import raytune_vlm
-from benchmarks.measure import describe_machine, report
+from benchmarks.measure import COMMAND, describe_machine, report
 from raytune_vlm.jobs.predict.parts import ON_CPU
 from tests import harness, tiny
 
@@ -53,7 +53,7 @@ def attempt(command: list[str], parts: Path, kills: dict[str, int]) -> float:
 def measure(folder: Path, recipe: str, count: int, killed: bool, workers: int) -> None:
     file, output, parts = folder / f"{count}.jsonl", folder / f"{count}.parquet", count // ON_CPU.samples
     file.write_text("".join(json.dumps(record(number)) + "\n" for number in range(count)))
-    command = [sys.executable, "-m", "raytune_vlm", "predict", recipe, f"scale.workers={workers}"]
+    command = [*COMMAND, "predict", recipe, f"scale.workers={workers}"]
     command += ["--input", str(file), "--output", str(output)]
     plans, started = [{"actor": parts // 20, "job": parts // 10}, {}] if killed else [{}], time.time()
     peaks = [attempt(command, Path(f"{output}.job/parts"), kills) for kills in plans]

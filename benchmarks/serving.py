@@ -15,11 +15,10 @@ from pathlib import Path
 
 from openai import OpenAI
 
-from benchmarks.measure import report, run
+from benchmarks.measure import COMMAND, report, run
 from benchmarks.workloads import WORKLOADS
 
 CLIENTS = 32
-COMMAND = [sys.executable, "-m", "raytune_vlm"]
 
 
 def predicted(model: str, asked: list[tuple[str, Path]]) -> list[str]:

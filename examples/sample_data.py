@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from raytune_vlm import storage
 from raytune_vlm.tasks.chat import demo as chat
 from raytune_vlm.tasks.document import demo as document
 from raytune_vlm.tasks.gui import demo as gui
@@ -18,10 +19,6 @@ from raytune_vlm.tasks.gui import demo as gui
 def write_csv(file: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:
     with file.open("w", newline="") as out:
         csv.writer(out, lineterminator="\n").writerows([header.split(), *rows])
-
-
-def write_jsonl(file: Path, records: Iterable[dict[str, Any]]) -> None:
-    file.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def taken(file: Path) -> list[dict[str, Any]]:
@@ -48,7 +45,7 @@ def receipts(folder: Path) -> None:
         {"image": image, "answer": dict(zip(("shop", "date", "total"), (q["answers"][0] for q in own), strict=True))}
         for image, own in itertools.groupby(questions, lambda one: one["image"])
     )
-    write_jsonl(folder / "labels.jsonl", records)
+    storage.write_lines(str(folder / "labels.jsonl"), records)
     document.write_receipts(folder / "new", "new", 3)
     taken(folder / "new/new.json")
 
@@ -72,8 +69,8 @@ def support(folder: Path) -> None:
         ]
         chats.append({"messages": messages, "tools": tools})
         pairs.append({"prompt": messages[:3], "tools": tools, "chosen": f"{answer} Anything else?", "rejected": answer})
-    write_jsonl(folder / "chats.jsonl", chats)
-    write_jsonl(folder / "pairs.jsonl", pairs[:20])
+    storage.write_lines(str(folder / "chats.jsonl"), chats)
+    storage.write_lines(str(folder / "pairs.jsonl"), pairs[:20])
     (folder / "tools.json").write_text(json.dumps(tools))
 
 
