@@ -12,12 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import describe_machine, evaluated, report, run_verb, steps_of
-from benchmarks.workloads import SMOLLM, SMOLVLM
+from benchmarks.workloads import SMOLVLM
 from raytune_vlm.tasks.text_scores import score
 
 Lines = list[dict[str, Any]]
 _SPLITS = {0: "test", 6: "test", 3: "validation"}
 _BARE = {"bare_questions": 1.0}  # the four questions are always worded alike
+_WITH_LLM: dict[str, Any] = {
+    "model": {
+        "llm": "distilbert/distilgpt2",  # it has BART's tokens, and a step takes a third of SmolLM2-135M's time
+        "queries": 16,
+        "attention": "eager",  # in bf16 on a CPU, the fused kernel's backward pass is slow
+        "parts": dict.fromkeys(("vision", "aux_embeddings", "aux_layers"), "frozen"),
+    },
+    "lora": {"rank": 16, "alpha": 32},
+    "document": _BARE | {"repetition_penalty": 1.0},  # amounts and dates repeat their digits
+    "train": {"epochs": 3, "lr": 3e-4, "global_batch_size": 16},
+    "scale": {"micro_batch_tokens": 4096},
+}
 RUNS: dict[str, dict[str, Any]] = {
     "cream": {
         "model": {
@@ -29,16 +41,8 @@ RUNS: dict[str, dict[str, Any]] = {
         "document": _BARE | {"contrastive": 0.1, "word_dropout": [0, 0.33, 1]},
         "train": {"epochs": 3, "lr": 1e-4, "global_batch_size": 16},
     },
-    "cream-llm": {
-        "model": {
-            "llm": SMOLLM,
-            "queries": 16,
-            "parts": dict.fromkeys(("vision", "aux_embeddings", "aux_layers"), "frozen"),
-        },
-        "lora": {"rank": 16, "alpha": 32},
-        "document": _BARE | {"repetition_penalty": 1.0},  # amounts and dates repeat their digits
-        "train": {"epochs": 2, "lr": 3e-4, "global_batch_size": 16},
-    },
+    "cream-llm": _WITH_LLM,
+    "cream-llm-taught": _WITH_LLM | {"document": _WITH_LLM["document"] | {"query_loss": 1.0}},
     "vlm": {
         "model": {"name": SMOLVLM, "processor": {"do_image_splitting": False}},
         "train": {"epochs": 1, "lr": 5e-4, "global_batch_size": 16},
@@ -91,7 +95,7 @@ def main() -> None:
     parser.add_argument("sroie", type=Path, help="the folder that holds img/, box/ and key/")
     parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="keeps the splits, cache and runs")
     parser.add_argument("overrides", nargs="*", help="recipe keys to change")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="cream-llm needs cream")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="cream-llm* need cream")
     parser.add_argument("--suffix", default="", help="of the runs' names, to try other keys")
     parser.add_argument("--validation", action="store_true", help="score that split; for choosing settings")
     arguments = parser.parse_intermixed_args()
@@ -107,8 +111,9 @@ def main() -> None:
     for name in arguments.runs:
         run = folder / f"{name}{arguments.suffix}"
         _, result = run_verb("train", recipe_of(name, folder), run, *arguments.overrides)
-        last = statistics.fmean(step["loss"] for step in steps_of(run)[-20:])
-        report(run.name, {"records": result["records"], "seconds": result["seconds"], "last_loss": last})
+        steps = steps_of(run)[-20:]
+        last = {key: statistics.fmean(step[key] for step in steps) for key in steps[0] if key.startswith("loss")}
+        report(run.name, {"records": result["records"], "seconds": result["seconds"], "last_steps": last})
         for share in (0, 0.33, 1) if name == "cream" else (0,):
             changes = f"data.{split}={json.dumps([source_of(folder, split)])}", f"document.dropped_words={share}"
             lines = evaluated(run, run / f"{split}-{share}.jsonl", split, *changes)

@@ -26,8 +26,8 @@ def constant_episodes(arena: Arena, steps: Path, frame: Frame) -> list[Line]:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--episodes", type=int, default=60, help="of each task, to train on")
-    parser.add_argument("--scored", type=int, default=15, help="episodes of each task")
+    parser.add_argument("--episodes", type=int, default=50, help="of each task, to train on")
+    parser.add_argument("--scored", type=int, default=10, help="episodes of each task")
     parser.add_argument("--workers", type=int, default=2, help="that collect")
     arguments = parser.parse_intermixed_args()
     folder, run = arguments.folder, arguments.folder / arguments.name

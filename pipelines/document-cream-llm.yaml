@@ -9,7 +9,9 @@ model:
   # Both encoders are frozen, so each page goes through them once. The decoder, queries and projector train.
   parts: {vision: frozen, aux_embeddings: frozen, aux_layers: frozen}
 lora: {rank: 16, alpha: 32, dropout: 0.05} # on the language model; rank 0 leaves it as it is
-document: {repetition_penalty: 1} # the default of 1.5 holds back repeated digits too
+document:
+  repetition_penalty: 1 # the default of 1.5 holds back repeated digits too
+  query_loss: 1 # the queries learn sooner to carry the answer; the paper has no such loss
 data:
   train:
     - {path: data/forms, split: train, format: cream, tasks: {qa: 4, caption: 1}}

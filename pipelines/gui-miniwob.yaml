@@ -1,5 +1,5 @@
 # Teaches a small model MiniWoB's tasks from episodes that a search found, and scores it in a live browser.
-#   raytune-vlm collect pipelines/data/miniwob --episodes 60 --miniwob THE,TASKS,BELOW
+#   raytune-vlm collect pipelines/data/miniwob --episodes 50 --miniwob THE,TASKS,BELOW
 #   raytune-vlm train pipelines/gui-miniwob.yaml
 task: gui
 model:
@@ -20,5 +20,5 @@ gui:
             click-collapsible, click-option, focus-text, focus-text-2, enter-text]
     episodes: 5 # of each, to choose the weights by. Report other seeds, with `evaluate --split live`
     steps: 4
-train: {epochs: 6, global_batch_size: 8, lr: 7e-4, warmup_steps: 20, best_metric: success}
-eval: {max_new_tokens: 40, every_epochs: 3, max_samples: 48}
+train: {epochs: 5, global_batch_size: 16, lr: 1e-3, warmup_steps: 20, best_metric: success}
+eval: {max_new_tokens: 40, before: false, every_epochs: 3, max_samples: 24}

@@ -62,6 +62,8 @@ class Blueprint:
         self.notes = check_base(self.adapter, self.llm) if self.llm else []
         if model.queries and not self.llm:
             raise UserError("model.queries needs model.llm")
+        if options.query_loss and not self.llm:
+            raise UserError("document.query_loss needs model.llm")
         self.config["queries"] = (self.config["queries"] or model.queries or 224) if self.llm else 0
         if self.llm and self.config.get("llm_weights") != MERGED:
             self.config |= {"llm": self.llm.name, "llm_revision": self.llm.commit}
@@ -72,6 +74,7 @@ class Blueprint:
         if not (self.sees or self.reads):
             raise UserError(f"document.inputs is {options.inputs}, and the model has no encoder for that")
         self.contrasts = bool(options.contrastive) and self.sees and self.reads
+        self.taught = self.config["queries"] if options.query_loss else 0  # queries that have a token to predict
         self.parts = self._parts(model.parts)
 
     def _fresh(self, model: DocumentModel) -> dict[str, Any]:

@@ -42,7 +42,9 @@ class _Row:
     texts: int = 0
 
 
-def collate(visits: Sequence[Visit], budget: int, share: bool, contrast: bool, frozen: Sequence[str]) -> list[Batch]:
+def collate(
+    visits: Sequence[Visit], budget: int, share: bool, contrast: bool, frozen: Sequence[str], taught: int = 0
+) -> list[Batch]:
     """A page that is over the budget by itself is still encoded only once for a budget's worth of its texts."""
     rows: list[_Row] = []
     latest: dict[str, _Row] = {}
@@ -61,7 +63,7 @@ def collate(visits: Sequence[Visit], budget: int, share: bool, contrast: bool, f
             room = budget // (row.view.size + row.texts)
         batches[-1].append(row)
         room -= 1
-    return [_batch(some, visits, contrast, frozen) for some in batches]
+    return [_batch(some, visits, contrast, frozen, taught) for some in batches]
 
 
 def padded(arrays: Sequence[np.ndarray], length: int = 0, fill: int = 0) -> np.ndarray:
@@ -72,13 +74,16 @@ def padded(arrays: Sequence[np.ndarray], length: int = 0, fill: int = 0) -> np.n
     return whole
 
 
-def _batch(rows: list[_Row], visits: Sequence[Visit], contrast: bool, frozen: Sequence[str]) -> Batch:
+def _batch(rows: list[_Row], visits: Sequence[Visit], contrast: bool, frozen: Sequence[str], taught: int) -> Batch:
     members, views = [member for row in rows for member in row.members], [row.view for row in rows]
     arrays = lay_out([[visits[member].text for member in row.members] for row in rows])
     weights = {"text": float(len(arrays["label_ids"]))}
     if spoken := [[text] for member in members if (text := visits[member].spoken)]:
         arrays |= {f"llm_{name}": array for name, array in lay_out(spoken).items()}
         weights["text"] = float(len(arrays["llm_label_ids"]))
+    if taught:  # [labels, (sample, query, token)]
+        labels = [(at, *one) for at, (text,) in enumerate(spoken) for one in enumerate(text.answer[:taught])]
+        arrays["query_labels"], weights["queries"] = np.array(labels, np.int64).reshape(-1, 3), float(len(labels))
     if seen := [view.patches() for view in views if view.patches]:
         arrays["cells"] = padded([cells(*view.shape) for view in views])
         arrays |= _split(seen, "patches", "vision", arrays["cells"].shape[1])

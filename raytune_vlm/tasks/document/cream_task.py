@@ -38,6 +38,7 @@ class CreamTask(DocumentTask):
         self.config, self.shows_pixels, self.shows_words = plan.config, plan.sees, plan.reads
         self.bare_questions, self.revision = 0.125 if plan.llm else 0.55, plan.text.commit
         self.terms = {"text": 1.0} | ({"contrastive": options.contrastive} if plan.contrasts else {})
+        self.terms |= {"queries": options.query_loss} if plan.taught else {}
 
     @property
     def writer(self) -> Writer:
@@ -72,7 +73,7 @@ class CreamTask(DocumentTask):
         return notes
 
     def model_key(self) -> str:
-        elsewhere = {"contrastive", "bare_questions", "word_dropout", "dropped_words"}
+        elsewhere = {"contrastive", "query_loss", "bare_questions", "word_dropout", "dropped_words"}
         scoring = self.options.model_dump(exclude=elsewhere, exclude_defaults=True)
         return fingerprint(self.blueprint.key(), scoring)  # untuned scores are cached under this key
 
@@ -136,7 +137,8 @@ class CreamTask(DocumentTask):
     def collate(self, samples: Sequence[Sample], budget: int, training: bool) -> list[Batch]:
         visits = [self.visit(one, training, functools.partial(self._visit, one, training)) for one in samples]
         plan = self.blueprint
-        return collate(visits, budget, self.fast.shared_prefix, training and plan.contrasts, plan.frozen)
+        contrast, taught = (plan.contrasts, plan.taught) if training else (False, 0)
+        return collate(visits, budget, self.fast.shared_prefix, contrast, plan.frozen, taught)
 
     def given(self, sample: Sample, page: Page, example: Example) -> shown.View:
         visit, figures = self._visit(sample, True, page, example), []
@@ -165,7 +167,7 @@ class CreamTask(DocumentTask):
         view = View("", (1, 1), (lambda: blank | zeros) if plan.sees else None, items, lambda: zeros)
         text = Text([0] * (self.config["queries"] + 1), [0])
         visit = Visit(view, text._replace(answer=[]), text) if plan.llm else Visit(view, text, None)
-        (batch,) = collate([visit], 1, False, plan.contrasts, plan.frozen)
+        (batch,) = collate([visit], 1, False, plan.contrasts, plan.frozen, plan.taught)
         return batch.as_filler()
 
     def build(self, placement: Placement) -> "TaskModel":

@@ -97,13 +97,17 @@ class CreamTaskModel(TaskModel):
         if self.plan.reads:
             read = self._encode("aux", inputs, request, lambda given, rows: cream.read(given["items"][rows]))
         memory = cream.join(seen, inputs.get("cells"), read, inputs.get("items"))
-        layout, logits, run = (self._through_llm if self.plan.llm else self._alone)(inputs, memory, request.predict)
+        given: Any = self._prefix(inputs, memory) if self.plan.llm else memory
+        layout, logits, run = (self._through_llm if self.plan.llm else self._alone)(inputs, given, request.predict)
         labels = len(layout["label_ids"])
         terms = {"text": sft.loss(head.log_probs(logits[:labels], layout["label_ids"]))}
         if self.training and self.plan.contrasts:  # not by the batch, or a filler would put its rank out of step
             row, token, patch = inputs["pairs"].unbind(1)
             vectors = cream.contrast(torch.cat([read[row, token], seen[row, patch]]))
             terms["contrastive"] = contrastive_sum(vectors, row * seen.shape[1] + patch)
+        if self.training and self.plan.taught:
+            sample, query, token = inputs["query_labels"].unbind(1)
+            terms["queries"] = sft.loss(head.log_probs(self.llm.get_output_embeddings()(given[sample, query]), token))
         if not request.predict:
             return terms, []
         speaks, request = bool(self.plan.llm), request.with_drafts(batch)
@@ -158,11 +162,15 @@ class CreamTaskModel(TaskModel):
         visible = text_mask(inputs["owners"], inputs["positions"], 0)
         return inputs, self._logits(inputs, predict, lambda: run(inputs["ids"], inputs["positions"], visible)), run
 
-    def _through_llm(self, inputs: Tensors, memory: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Run]:
+    def _prefix(self, inputs: Tensors, memory: Any) -> torch.Tensor:
+        """[samples, queries, the language model's width]."""
         count, positions = self.plan.config["queries"], inputs["positions"]
         visible = text_mask(inputs["owners"], positions, self.plan.text_limit)
         hidden = self.cream.decode(inputs["ids"], positions, visible, *memory)
-        prefix = self.cream.projector(hidden[(positions < count) & (inputs["owners"] >= 0)].unflatten(0, (-1, count)))
+        return self.cream.projector(hidden[(positions < count) & (inputs["owners"] >= 0)].unflatten(0, (-1, count)))
+
+    def _through_llm(self, inputs: Tensors, prefix: Any, predict: bool) -> tuple[Tensors, torch.Tensor, Run]:
+        count = self.plan.config["queries"]
         own = {name.removeprefix("llm_"): tensor for name, tensor in inputs.items() if name.startswith("llm_")}
         embed, cache = self.llm.get_input_embeddings(), DynamicCache() if predict else None
 

@@ -116,6 +116,8 @@ class DocumentOptions(Settings):
     """Share of training questions asked without an instruction. Default: 0.55; 0.125 with `model.llm`; 1 if stock."""
     contrastive: float = Field(0, ge=0)
     """Cream: the coefficient of the contrastive loss between words and their patches."""
+    query_loss: float = Field(0, ge=0)
+    """With `model.llm`: the coefficient of a loss that has the nth query predict the answer's nth token."""
     overflow: Literal["thin", "cut"] = "thin"
     """Cream: past `model.max_ocr_tokens`, `thin` keeps each word's first token and random others; `cut`, the start."""
     repetition_penalty: float | None = Field(None, ge=1)

@@ -21,7 +21,7 @@ from raytune_vlm.tasks.language import LanguageTask
 from raytune_vlm.tasks.protocol import Arrays, Placement, Sample
 from raytune_vlm.tasks.view import View
 
-_CREAM_OPTIONS = ("contrastive", "overflow", "repetition_penalty")
+_CREAM_OPTIONS = ("contrastive", "query_loss", "overflow", "repetition_penalty")
 
 
 class StockTask(DocumentTask, LanguageTask):

@@ -47,6 +47,7 @@ SETUPS = {  # the language model, and overrides
     "contrast": (None, [*MIXED, "model.parts={vision: frozen}", "document.contrastive=0.5"]),
     "llama": ("llama", ["model.parts={vision: frozen}", "lora.rank=2"]),
     "gpt2": ("gpt2", ["lora.rank=0"]),
+    "taught": ("llama", ["model.parts={vision: frozen}", "lora.rank=2", "document.query_loss=0.5"]),
 }
 
 
@@ -231,6 +232,26 @@ def test_the_saved_model_one_sample_at_a_time_gives_the_runs_loss_and_answers(tr
     assert [one["prediction"] for one in run.predictions()] == answers and len(set(answers)) > 1
 
 
+@pytest.mark.parametrize("queries", [1, 12])  # fewer and more than an answer has tokens
+def test_the_query_loss_scores_each_answer_token_at_the_query_of_its_place(setup, home, queries):
+    """One step on all the validation questions, which moves no weight."""
+    same = ["data.train.0.split=validation", "train.global_batch_size=6", "train.max_steps=1"]
+    same += ["train.lr=1e-30", "train.min_lr=0"]
+    run = fit(setup("taught", *same, f"model.queries={queries}", "model.dropout=0", "document.bare_questions=1"))
+    writer, cream = run.loop.task.writer, CreamModel.from_pretrained(run.folder / "model")
+    output, losses = tf.AutoModelForCausalLM.from_pretrained(cream.config.llm).lm_head, []
+    for number in range(7, 10):
+        image, record = Image.open(home / f"pages/validation/image/{number:02d}.png"), tiny_documents.page(number)
+        page = page_inputs(run.loop.task, read_page(Fields(record), image), image)
+        for question, answer, _ in record["qa_pairs"]:
+            log_p = output(cream(torch.tensor([[2, 0, *writer.own(question), 2]]), **page).prefix[0]).log_softmax(-1)
+            tokens = [*writer.llm(answer), writer.llm.end]
+            losses += [-row[token].item() for row, token in zip(log_p, tokens, strict=False)]
+    (line,) = run.lines()
+    assert line["loss_queries"] == approx(np.mean(losses), rel=1e-5)
+    assert line["loss"] == approx(line["loss_text"] + line["loss_queries"] / 2)
+
+
 @pytest.mark.parametrize(
     ("name", "switches"),
     [
@@ -266,6 +287,7 @@ def test_two_ranks_change_no_result(setup, trained, tmp_path):
         "frozen": (setup("frozen", *lonely), "scale.zero=3"),
         "cream": (setup("cream", *lonely), "scale.zero=2"),
         "llama": (setup("llama"), "scale.zero=3"),
+        "taught": (setup("taught", *lonely), "scale.zero=3"),
     }
     # Or DeepSpeed would keep such small weights whole, and never notice ranks that call different modules.
     gather = "scale.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"
@@ -502,6 +524,7 @@ def test_a_stock_model_takes_every_task_and_painted_pages_bypass_its_cache(setup
         ("cream", "model.parts.decoder=lora", "LoRA goes on model.llm"),
         ("cream", "lora.rank=4", "lora applies to model.llm"),
         ("cream", "model.queries=4", "needs model.llm"),
+        ("cream", "document.query_loss=1", "document.query_loss needs model.llm"),
         ("cream", "model.aux_layers=0 document.inputs=ocr", "no encoder for that"),
         ("cream", "model.processor.size=9", "for stock models"),
         ("cream", "model.vision_layers=0 model.patch_size=4", "needs an image encoder"),
@@ -509,6 +532,7 @@ def test_a_stock_model_takes_every_task_and_painted_pages_bypass_its_cache(setup
         ("gpt2", "model.max_text_tokens=2000", "1024 positions"),
         ("stock", "model.max_patches=9", "model.max_patches is for Cream"),
         ("stock", "document.contrastive=1", "document.contrastive is for Cream"),
+        ("stock", "document.query_loss=1", "document.query_loss is for Cream"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(setup, name, overrides, message):
