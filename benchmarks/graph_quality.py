@@ -1,16 +1,20 @@
 """Trains the graph recipes on public sets, for each seed, and scores them beside a trivial baseline. Needs no Ray."""
 
 import argparse
+import functools
 import json
+import multiprocessing
 import statistics
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.graph_corpus import write_corpus
 from benchmarks.measure import describe_machine, report
@@ -90,24 +94,31 @@ def trivial(run: Any, split: str) -> dict[str, float]:
     return task.score([one | {"prediction": answer} for one in references(split)])
 
 
-def measure(name: str, recipe: dict[str, Any], seeds: Sequence[int], overrides: Sequence[str]) -> str | None:
-    """Reports each run, and returns the table's row for the metric that chose their weights."""
-    scores = []
-    for seed in seeds:
-        started, spent = time.perf_counter(), time.process_time()
-        run = harness.fit(recipe, f"train.seed={seed}", *overrides)
-        split = "test" if "test" in run.result else "validation"
-        scores.append(run.result.get("test") or run.result["after"])
-        times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - spent}
-        stages = {stage: run.result[stage] for stage in ("best_step", "plain", "after", "test") if stage in run.result}
-        report(f"{name}, seed {seed}", {**stages, **times, "run": str(run.folder)})
-    if not run.loop.task.metrics:
+def one_run(name: str, recipe: dict[str, Any], overrides: Sequence[str], seed: int) -> dict[str, Any]:
+    started, spent = time.perf_counter(), time.process_time()
+    run = harness.fit(recipe, f"train.seed={seed}", *overrides)
+    times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - spent}
+    stages = {stage: run.result[stage] for stage in ("best_step", "plain", "after", "test") if stage in run.result}
+    report(f"{name}, seed {seed}", {**stages, **times, "run": str(run.folder)})
+    split, task = "test" if "test" in stages else "validation", run.loop.task
+    scores, baseline = stages.get("test") or stages["after"], task.metrics and trivial(run, split)
+    return {"split": split, "scores": scores, "trivial": baseline, "walks": task.options.walks}
+
+
+def summarise(name: str, metric: str | None, runs: Sequence[dict[str, Any]]) -> str | None:
+    """The table's row for the metric that chose their weights."""
+    split, baseline, walks = (runs[0][key] for key in ("split", "trivial", "walks"))
+    if not baseline:
         return None
-    means, baseline = {key: statistics.fmean(one[key] for one in scores) for key in scores[0]}, trivial(run, split)
+    means = {key: statistics.fmean(one["scores"][key] for one in runs) for key in runs[0]["scores"]}
     report(name, {"split": split, "mean": means, "trivial": baseline})
-    metric = recipe["train"]["best_metric"]
-    each, walks = ", ".join(f"{one[metric]:.3f}" for one in scores), run.loop.task.options.walks
+    each = ", ".join(f"{one['scores'][metric]:.3f}" for one in runs)
     return f"| {name} | {split} | {metric} | {walks} | {means[metric]:.3f} | {each} | {baseline[metric]:.3f} |"
+
+
+def _join_alone(scratch: str) -> None:
+    torch.set_num_threads(1)  # so small a model gains little from more
+    harness.join_group(tempfile.mkdtemp(dir=scratch))
 
 
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
@@ -126,6 +137,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         help=f"SMILES to pre-train on, beside the sets' training splits. Default: {', '.join(OTHER_MOLECULES)}",
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--workers", type=int, default=1, help="seeds that train at once, on a core each")
     parser.add_argument("--work", type=Path, default=Path("runs/graph-quality"), help="for the cache and the runs")
     arguments = parser.parse_args(words)
     if arguments.pretrain and arguments.run not in (*HELD_OUT, "molecules"):
@@ -140,8 +152,12 @@ def main(words: Sequence[str] | None = None) -> None:
     data, work, rows, start = arguments.data.absolute(), arguments.work.absolute(), [], None
     overrides = [*arguments.overrides, *["data.test=[]"] * arguments.validation]
     describe_machine()
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), _join_alone, (scratch,)) as pool,
+    ):
         harness.join_group(scratch)
+        each = pool.map if arguments.workers > 1 else map
         if arguments.pretrain:
             others = [data / name for name in OTHER_MOLECULES] if arguments.molecules is None else arguments.molecules
             start = pretrain(arguments.pretrain, data, others, work, arguments.pretrain_with)
@@ -151,7 +167,8 @@ def main(words: Sequence[str] | None = None) -> None:
             if start:  # whose sizes then hold
                 recipe["model"] = {key: value for key, value in recipe["model"].items() if key not in _SHAPE}
                 recipe["model"]["init_from"] = str(start)
-            rows.append(measure(name, recipe, arguments.seeds, overrides))
+            runs = list(each(functools.partial(one_run, name, recipe, overrides), arguments.seeds))
+            rows.append(summarise(name, recipe["train"]["best_metric"], runs))
     if any(rows):
         print("| Set | Split | Metric | Walks | Mean | Seeds | Trivial |", "|---" * 7 + "|", *rows, sep="\n")
 
