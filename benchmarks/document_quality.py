@@ -20,7 +20,7 @@ _SPLITS = {0: "test", 6: "test", 3: "validation"}
 _BARE = {"bare_questions": 1.0}  # the four questions are always worded alike
 _WITH_LLM: dict[str, Any] = {
     "model": {
-        "llm": "distilbert/distilgpt2",  # it has BART's tokens, and a step takes a third of SmolLM2-135M's time
+        "llm": "distilbert/distilgpt2",  # it has BART's tokens, and a fifth of SmolLM2-135M's layers
         "queries": 16,
         "attention": "eager",  # in bf16 on a CPU, the fused kernel's backward pass is slow
         "parts": dict.fromkeys(("vision", "aux_embeddings", "aux_layers"), "frozen"),
