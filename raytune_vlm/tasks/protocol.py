@@ -191,6 +191,10 @@ class TaskScorer(ABC):
         """What `score` returns beside `metrics` for a split of these sources."""
         return {}
 
+    def term_means(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        """From a split's means of what its batches weigh. For a term that is no plain mean over samples."""
+        return means
+
     @abstractmethod
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """The metrics of all of a split's predictions."""

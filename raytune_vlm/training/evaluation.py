@@ -50,16 +50,15 @@ class Tally:
 
     def metrics(self, task: TaskScorer) -> dict[str, float]:
         objective = task.objectives[-1]
-        means = {name: self.sums[name] / weight for name, weight in self.weights.items() if weight}
-        metrics: dict[str, float] = {
-            "loss": sum(factor * means[name] for name, factor in task.terms.items() if name in means)
-        }
+        means = task.term_means({name: self.sums[name] / weight for name, weight in self.weights.items() if weight})
+        parts = [factor * means[name] for name, factor in task.terms.items() if name in means]
+        metrics = {"loss": sum(parts)} if parts else {}  # 0 would pass for a perfect score
         if isinstance(objective, Grpo):  # its prompts need have no answers
             metrics = metrics if "loss" in means else {}
             metrics |= {name: mean for name, mean in means.items() if name not in task.terms}
         elif self.rows:
             own = preference.metrics(cast(preference.Offline, objective), self.rows)
-            metrics = own | {"loss": own["loss"] + metrics["loss"]}
+            metrics = own | {"loss": own["loss"] + sum(parts)}
         if self.episodes and (arena := task.arena()):
             metrics |= arena.score(self.episodes)
         if not self.predictions:

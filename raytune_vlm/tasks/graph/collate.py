@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raytune_vlm.tasks.graph import auc_loss
 from raytune_vlm.tasks.graph.cache.large import open_large
 from raytune_vlm.tasks.graph.cache.rows import row_labels
 from raytune_vlm.tasks.graph.fit.fitting import Fitted
@@ -64,7 +65,7 @@ class Collator:
                 tokens, longest = sum(one.lengths), max(one.lengths)
                 padded = longest * len(one.visits)
             groups[-1].append(one)
-        return [self._batch(group) for group in groups]
+        return [self._batch(group, training) for group in groups]
 
     def draw(self, member: int, sample: Sample, training: bool) -> Drawn:
         row, options = sample.row, self.options
@@ -121,7 +122,7 @@ class Collator:
         vectors[:, -1] = 1  # normalising would otherwise lose a vector's size, which is all that one column has
         return vectors, np.where(keys > 0, at + FIRST_VECTOR, NO_VECTOR)
 
-    def _batch(self, group: list[Drawn]) -> Batch:
+    def _batch(self, group: list[Drawn], training: bool) -> Batch:
         lengths = np.array([length for one in group for length in one.lengths])
         spans = lengths if self.packing else np.full(len(lengths), lengths.max())
         starts = spans.cumsum() - spans
@@ -150,22 +151,22 @@ class Collator:
         arrays["lengths"], arrays["spans"] = lengths, spans
         weights = {"tokens": float((arrays["label_ids"] != PAD).sum())} if "label_ids" in arrays else {}
         if self.labels:
-            arrays |= self._targets(group)
-            weights["labels"] = float(arrays["weights"].sum(dtype=np.float64))
+            arrays |= self._targets(group, training)
+            if self.options.loss == "auc" and not training:
+                weights |= auc_loss.moment_weights(arrays["targets"], arrays["weights"])
+            else:
+                weights["labels"] = float(arrays["weights"].sum(dtype=np.float64))
         info = {"items": [len(one.labels) for one in group]}
         return Batch(arrays, weights, [one.member for one in group], int(lengths.sum()), info=info)
 
-    def _targets(self, group: list[Drawn]) -> Arrays:
+    def _targets(self, group: list[Drawn], training: bool) -> Arrays:
         assert self.labels
         targets, known = self.labels.encode(np.concatenate([one.labels for one in group]))
         weights = known * np.repeat([one.weight for one in group], [len(one.labels) for one in group])[:, None]
         arrays = {"targets": targets.astype(np.float32), "weights": weights.astype(np.float32)}
-        if self.options.loss == "auc":  # a batch of one class has no pairs, and so no weight
-            positives, negatives = (np.flatnonzero(known & (targets == side)) for side in (1, 0))
-            positives = positives.repeat(self.options.negatives if len(negatives) else 0)
-            negatives = negatives[(group[0].rng.random(len(positives)) * len(negatives)).astype(np.int64)]
-            arrays["pairs"] = np.stack([positives, negatives])
-            arrays["weights"] = arrays["weights"][positives] * arrays["weights"][negatives]
+        if self.options.loss == "auc" and training:
+            classes = np.where(known, targets, np.nan)
+            arrays |= auc_loss.draw_pairs(classes, arrays["weights"], self.options.negatives, group[0].rng)
         return arrays
 
 

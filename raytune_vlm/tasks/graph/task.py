@@ -17,7 +17,7 @@ from raytune_vlm.models.files import check_base
 from raytune_vlm.models.footprint import Footprint
 from raytune_vlm.models.settings import FastSettings, LoraSettings
 from raytune_vlm.settings import NOT_IN_SHARDS, fingerprint, plug_in_source
-from raytune_vlm.tasks.graph import demo, scores
+from raytune_vlm.tasks.graph import auc_loss, demo, scores
 from raytune_vlm.tasks.graph.cache import rows
 from raytune_vlm.tasks.graph.fit import fitting
 from raytune_vlm.tasks.graph.fit.fitting import Fitted
@@ -200,6 +200,13 @@ class GraphTask(Task):
         targets = self.labels.targets(rows.row_labels(row, self.options), words_by_code(row["words"]))
         query = {"query": row["query"]} if row["query"] >= 0 else {}
         return {"target": targets if self.options.level == "all_nodes" else targets[0], **query, **named}
+
+    def term_means(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        paired = auc_loss.of_all_pairs(means)
+        return means if paired is None else {**means, "labels": paired}
+
+    def scores_key(self) -> list[Any]:
+        return [*super().scores_key(), *["all pairs"] * (self.options.loss == "auc")]
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return {} if self.options.pretrains else scores.score(predictions, self.labels, self.options.level)

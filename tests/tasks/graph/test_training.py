@@ -258,6 +258,27 @@ def test_each_target_is_learnt_and_the_saved_model_repeats_its_predictions(folde
     assert found == approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("tokens", [8, 1024])
+def test_the_auc_loss_of_a_split_is_over_all_its_pairs_however_it_is_batched(folder, tokens):
+    run = fit(graphs.coloured_recipe(folder, loss="auc", walks=2), f"scale.micro_batch_tokens={tokens}")
+    weights = {record["id"]: record["graph"]["sample_weight"] for record in graphs.coloured()}
+    sides = {"odd": [], "even": []}
+    for one in run.predictions():
+        sides[one["target"]].append((np.log(one["prediction"] / (1 - one["prediction"])), weights[one["id"]]))
+    pairs = [((1 - (p - n)) ** 2, v * w) for p, v in sides["odd"] for n, w in sides["even"]]
+    losses, products = zip(*pairs, strict=True)
+    assert run.result["after"]["loss"] == approx(np.average(losses, weights=products), rel=1e-4)
+
+
+def test_a_split_of_one_class_has_no_auc_loss_to_choose_weights_by(folder):
+    records = [one for one in graphs.coloured() if one["split"] == "train" or one["graph"]["kind"] == "odd"]
+    file = graphs.write_lines(folder / "one-class.jsonl", records)
+    recipe = graphs.recipe_on(folder, file, "node_link", labels="kind", loss="auc")
+    assert fit(recipe).result["after"].keys() == {"accuracy", "roc_auc", "average_precision"}
+    with pytest.raises(UserError, match="train.best_metric: these labels give no 'loss'"):
+        fit(recipe, "train.best_metric=loss")
+
+
 def test_regression_is_scored_in_the_labels_units_and_missing_labels_weigh_nothing(folder):
     records = graphs.coloured()
     for record in records:

@@ -16,6 +16,7 @@ from raytune_vlm.models.exporting import check_logits
 from raytune_vlm.models.footprint import Activations, Footprint, count
 from raytune_vlm.models.loading import DTYPES
 from raytune_vlm.models.settings import FastSettings
+from raytune_vlm.tasks.graph import auc_loss
 from raytune_vlm.tasks.graph.modeling.network import GraphConfig, GraphTransformer
 from raytune_vlm.tasks.graph.modeling.start import GraphSpec
 from raytune_vlm.tasks.graph.tokenising.vocabulary import PAD
@@ -90,17 +91,23 @@ class GraphModel(TaskModel):
                 counts = np.bincount(owners, batch.arrays["label_ids"].ravel() != PAD)
                 answers = (np.bincount(owners, losses.cpu().numpy()) / counts).tolist()
         if "labels" in logits:
-            sums["labels"] = (self._losses(logits["labels"], inputs) * inputs["weights"]).sum()
+            sums |= self._label_sums(logits["labels"], inputs)
             if request.predict:
                 answers = self._predictions(logits["labels"], batch.info["items"])
         return sums, answers
 
-    def _losses(self, logits: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """[items, columns], or [pairs, 1]."""
-        kind, targets, loss = self.labels.kind, inputs["targets"], self.spec.options.loss
-        if loss == "auc":
-            positive, negative = (logits[:, 1] - logits[:, 0])[inputs["pairs"]]
-            return (1 - (positive - negative)).square()[:, None]
+    def _label_sums(self, logits: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        targets, weights = inputs["targets"], inputs["weights"]
+        if self.spec.options.loss != "auc":
+            return {"labels": (self._losses(logits, targets) * weights).sum()}
+        scores = logits[:, 1:] - logits[:, :1]
+        if "pairs" in inputs:
+            return {"labels": (auc_loss.of_pairs(scores, inputs["pairs"]) * weights).sum()}
+        return auc_loss.moment_sums(scores, targets, weights)
+
+    def _losses(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """[items, columns]."""
+        kind, loss = self.labels.kind, self.spec.options.loss
         if kind == "regression":
             return (logits - targets).abs() if loss == "l1" else (logits - targets).square()
         if kind == "multi":
