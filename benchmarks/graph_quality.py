@@ -48,7 +48,7 @@ PRETRAINING = {  # the recipe, and what differs from it
 }
 FINE_TUNING = {  # what differs from a set's recipe after pre-training
     "molesol": ["train.lr=1e-3", "train.epochs=20", "eval.every=145"],
-    "molbace": ["train.lr=1e-3", "train.epochs=12", "eval.every=114"],
+    "molbace": [],
 }
 _SHAPE = ("name", "hidden_size", "layers", "heads", "intermediate_size", "aggregation")
 

@@ -93,8 +93,8 @@ class Pictures(Records):
         for file in (file for file in files if file not in shown and file not in folders):
             others[compression.suffix(file)].append(file)
         for first, *more in others.values():
-            alike = f" (and {len(more):,} more with that ending)" * bool(more)
-            yield tables.notice(first, f"the prompt is not asked of it, as its name is no image's or PDF's{alike}")
+            alike = f" (and {len(more):,} more with that extension)" * bool(more)
+            yield tables.notice(first, f"skipped, because its extension is not that of an image or a PDF{alike}")
 
     def entries(self, unit: Unit) -> Iterator[Entry]:
         images = self.image_reader(unit)
