@@ -151,11 +151,16 @@ class ChatTask(LanguageTask):
         return [*super().scores_key(), list(self.metrics), json.dumps(self.options.json_schema)]
 
     def sort_key(self, prediction: Mapping[str, Any]) -> tuple[float, ...]:
-        """Fields and calls come first, since a text that is nearly right may have the wrong total."""
+        """Fields and calls come first, since a text that is nearly right may have the wrong total.
+
+        Where a score does not apply, the answer's first one stands in, so that calls and plain text rank together.
+        """
         scores = self.score([prediction])
-        names = dict.fromkeys(["field_f1", "tool_call_accuracy", *self.metrics])
-        ranked = (name for name in names if name in scores and name not in ("rouge_l", "cer", "cut_off"))
-        return tuple(-scores[name] if self.metrics.get(name) == "min" else scores[name] for name in ranked)
+        leading = (name for name in ("field_f1", "tool_call_accuracy") if name in self.metrics or name in scores)
+        names = [name for name in dict.fromkeys([*leading, *self.metrics]) if name not in ("rouge_l", "cer", "cut_off")]
+        own = {name: scores[name] * (-1 if self.metrics.get(name) == "min" else 1) for name in names if name in scores}
+        first = next(iter(own.values()), 0.0)
+        return tuple(own.get(name, first) for name in names)
 
     def illustrate(self, sample: Sample, prediction: Mapping[str, Any]) -> View:
         return self.show_prompt(sample)

@@ -163,6 +163,9 @@ def test_every_call_of_a_conversation_is_scored_and_each_answer_is_trained_once(
     found = task.score([one | {"prediction": text} for one, text in zip((first, second, last), given, strict=True)])
     assert (found["tool_name_accuracy"], found["tool_call_accuracy"]) == (3 / 4, 2 / 4)
     assert task.metrics["tool_call_accuracy"] == "max" and len({row["group"] for row in read.rows}) == 1
+    right_call, right_text = (task.sort_key(one | {"prediction": one["target"]}) for one in (second, last))
+    wrong_call, wrong_text = task.sort_key(first | {"prediction": given[0]}), task.sort_key(last | {"prediction": "No"})
+    assert wrong_text < wrong_call < right_call == right_text
 
 
 def length(predictions):
