@@ -275,7 +275,7 @@ def test_a_split_of_one_class_has_no_auc_loss_to_choose_weights_by(folder):
     file = graphs.write_lines(folder / "one-class.jsonl", records)
     recipe = graphs.recipe_on(folder, file, "node_link", labels="kind", loss="auc")
     assert fit(recipe).result["after"].keys() == {"accuracy", "roc_auc", "average_precision"}
-    with pytest.raises(UserError, match="train.best_metric: these labels give no 'loss'"):
+    with pytest.raises(UserError, match="best_metric: these labels give no 'loss'"):
         fit(recipe, "train.best_metric=loss")
 
 
