@@ -58,7 +58,7 @@ class Terminal:
                 self.progress(prefix + name, done, total, "" if value is None else f"{figure} {number(value)}")
             case EvaluationEvent(step, _, validation):
                 scores = ", ".join(f"{name} {number(value)}" for name, value in validation.items())
-                self.say(f"{prefix}Validation at step {step}: {scores}")
+                self.say(f"{prefix}Validation at step {step}: {scores or 'no scores'}")
 
     def say(self, text: str, style: str | None = None) -> None:
         self.console.print(printable(text), style=style, soft_wrap=True)

@@ -70,7 +70,8 @@ def line_order(line: dict[str, Any]) -> int:
 
 def curves(line: dict[str, Any]) -> dict[str, float]:
     """A line's values under the names that trackers show."""
-    named = {f"validation/{name}": value for name, value in line.get("validation", {}).items()} or line
+    named = {f"validation/{name}": value for name, value in line.get("validation", {}).items()}
+    named = named if "validation" in line else line
     named = named | {f"validation/plain_{name}": value for name, value in line.get("plain", {}).items()}
     named = named | {f"train/{name}": value for name, value in line.get("train", {}).items()}
     return {name: value for name, value in named.items() if value is not None and name not in ("step", "time")}

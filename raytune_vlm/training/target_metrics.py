@@ -9,4 +9,5 @@ def require_metrics(offered: Collection[str], best_metric: str | None, sweep_met
     """Asked once the task has seen its data, and again of each evaluation, since only that shows what is scored."""
     for key, metric in (("train.best_metric", best_metric), ("tune.metric", sweep_metric)):
         if metric and metric not in offered:
-            raise UserError(f"{key}: these labels give no '{metric}'; choose from {', '.join(offered)}")
+            advice = f"choose from {', '.join(offered)}" if offered else "the validation split gives no score at all"
+            raise UserError(f"{key}: these labels give no '{metric}'; {advice}")

@@ -202,8 +202,9 @@ class GraphTask(Task):
         return {"target": targets if self.options.level == "all_nodes" else targets[0], **query, **named}
 
     def term_means(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        paired = auc_loss.of_all_pairs(means)
-        return means if paired is None else {**means, "labels": paired}
+        if (paired := auc_loss.of_all_pairs(means)) is not None:
+            return {**means, "labels": paired}
+        return means if means.keys() >= self.terms.keys() else {}  # the tokens' share alone would pass for the loss
 
     def scores_key(self) -> list[Any]:
         return [*super().scores_key(), *["all pairs"] * (self.options.loss == "auc")]

@@ -20,6 +20,7 @@ from raytune_vlm.tasks.graph.settings import GraphModelSettings
 from raytune_vlm.tasks.protocol import Sample
 from raytune_vlm.tasks.steps import StepMaker
 from raytune_vlm.training.evaluation import Scorer
+from raytune_vlm.training.journal import curves, read_metrics
 from tests import graphs
 from tests.harness import fit, join_group, on_two_ranks, read_run, ready_for, scores_of, stop_at
 
@@ -270,13 +271,16 @@ def test_the_auc_loss_of_a_split_is_over_all_its_pairs_however_it_is_batched(fol
     assert run.result["after"]["loss"] == approx(np.average(losses, weights=products), rel=1e-4)
 
 
-def test_a_split_of_one_class_has_no_auc_loss_to_choose_weights_by(folder):
+@pytest.mark.parametrize("task_ratio", [1, 0.5])
+def test_a_split_of_one_class_has_no_auc_loss_to_choose_weights_by(folder, task_ratio):
     records = [one for one in graphs.coloured() if one["split"] == "train" or one["graph"]["kind"] == "odd"]
     file = graphs.write_lines(folder / "one-class.jsonl", records)
-    recipe = graphs.recipe_on(folder, file, "node_link", labels="kind", loss="auc")
+    recipe = graphs.recipe_on(folder, file, "node_link", labels="kind", loss="auc", task_ratio=task_ratio)
     assert fit(recipe).result["after"].keys() == {"accuracy", "roc_auc", "average_precision"}
     with pytest.raises(UserError, match="best_metric: these labels give no 'loss'"):
         fit(recipe, "train.best_metric=loss")
+    unscored = [line for line in read_metrics(str(fit(recipe, "eval.generate=false").folder)) if "validation" in line]
+    assert unscored and not any(map(curves, unscored))  # trackers take only numbers
 
 
 def test_regression_is_scored_in_the_labels_units_and_missing_labels_weigh_nothing(folder):
