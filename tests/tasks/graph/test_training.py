@@ -210,7 +210,7 @@ def test_a_prediction_averages_its_walks_whatever_is_asked_beside_it(usual):
     assert [one["prediction"] for one in scored] == approx(found[5], abs=1e-5)
     collator, row = predictor.task.collator, graphs.rows_of(ready_for(trained_recipe(usual.folder)[0]), "validation")[0]
     drawn = collator.draw(0, Sample(row, (0,), None), training=False)
-    alone = [collator._batch([replace(drawn, visits=[visit])]) for visit in drawn.visits]
+    alone = [collator._batch([replace(drawn, visits=[visit])], False) for visit in drawn.visits]
     with torch.no_grad():
         logits = torch.cat([predictor.model.net(**predictor.model.on_device(batch))["labels"] for batch in alone])
     assert len(logits.unique(dim=0)) > 1 and float(logits.mean(0).softmax(0)[1]) == approx(found[5][0], abs=1e-5)
