@@ -52,7 +52,7 @@ class Tally:
         objective = task.objectives[-1]
         means = task.term_means({name: self.sums[name] / weight for name, weight in self.weights.items() if weight})
         parts = [factor * means[name] for name, factor in task.terms.items() if name in means]
-        metrics = {"loss": sum(parts)} if parts else {}  # 0 would pass for a perfect score
+        metrics: dict[str, float] = {"loss": sum(parts)} if parts else {}  # 0 would pass for a perfect score
         if isinstance(objective, Grpo):  # its prompts need have no answers
             metrics = metrics if "loss" in means else {}
             metrics |= {name: mean for name, mean in means.items() if name not in task.terms}
